@@ -1,0 +1,1 @@
+"""Load each rank's share of a model's weights: right or refused."""

@@ -1,0 +1,98 @@
+"""The errors that input can cause, and a way to report many of them at once."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+_LISTED_PROBLEMS = 40
+_HINT_CANDIDATES = 2000
+
+
+class WeightlibError(Exception):
+    """The root of every error that input can cause. `problems` has one message per fault."""
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        if len(self.problems) == 1:
+            return printable(self.problems[0])
+        lines = [f"{len(self.problems)} problems:"]
+        lines += [f"  - {printable(problem)}" for problem in self.problems[:_LISTED_PROBLEMS]]
+        if len(self.problems) > _LISTED_PROBLEMS:
+            lines.append(f"  ... and {len(self.problems) - _LISTED_PROBLEMS} more (see the error's .problems)")
+        return "\n".join(lines)
+
+
+class ConfigError(WeightlibError, ValueError):
+    """An option, or a value in a model's config, is invalid."""
+
+
+class CheckpointError(WeightlibError):
+    """A checkpoint's files or tensors are missing, damaged, ambiguous or not what its config says."""
+
+
+class DeclarationError(WeightlibError):
+    """A family, weight or variant is unknown, declared wrongly or claimed twice."""
+
+
+class SplitError(WeightlibError):
+    """The model cannot be cut as asked."""
+
+
+class QuantError(WeightlibError):
+    """Quantized data is unknown or incomplete, or cannot be fused exactly."""
+
+
+class AdapterError(WeightlibError):
+    """An adapter does not fit the model, or asks for arithmetic that is not implemented."""
+
+
+class DeviceError(WeightlibError):
+    """The target device is unavailable or out of memory."""
+
+
+class ReadError(WeightlibError):
+    """Reading failed, or the data turned out to be unusable."""
+
+
+class Problems:
+    """Collects errors, so that the user sees them all in one run."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, type[WeightlibError]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._kinds)
+
+    def add(self, error: WeightlibError) -> None:
+        for problem in error.problems:
+            self._kinds.setdefault(problem, type(error))
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        """Record a `WeightlibError` raised in the block, and carry on after it."""
+        try:
+            yield
+        except WeightlibError as error:
+            self.add(error)
+
+    def raise_any(self) -> None:
+        """Raise everything recorded as one error, of the first problem's class."""
+        if self._kinds:
+            raise next(iter(self._kinds.values()))(*self._kinds)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name from a file cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def did_you_mean(word: str, candidates: Iterable[str]) -> str:
+    """A hint to append to a message, or nothing when no candidate is close."""
+    near = [c for c in candidates if abs(len(c) - len(word)) <= max(4, len(word) // 2) and len(c) < 512]
+    matches = difflib.get_close_matches(word, near[:_HINT_CANDIDATES], n=1, cutoff=0.75)
+    return f" (did you mean {matches[0]!r}?)" if matches else ""
