@@ -1,0 +1,52 @@
+"""An open checkpoint: names, shapes and places, with no data read and no descriptor held."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from weightlib.checkpoint.config import ModelConfig
+from weightlib.checkpoint.folder import Folder
+from weightlib.checkpoint.storage import Storage, StoredTensor
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Checkpoint(Mapping[str, StoredTensor]):
+    """A read-only mapping from names to stored tensors. `open_checkpoint` makes one."""
+
+    #: Stands for the checkpoint in messages. It holds no credentials.
+    name: str
+    tensors: dict[str, StoredTensor]
+    config: ModelConfig | None = None
+    files: tuple[Storage, ...] = ()
+    #: The names that several files hold with no index to decide, in file order. `tensors` has the first.
+    pieces: dict[str, tuple[StoredTensor, ...]] = field(default_factory=dict)
+    #: Where the files are, and the name there of each of `files`. A checkpoint in memory has neither.
+    folder: Folder | None = None
+    filenames: tuple[str, ...] = ()
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @property
+    def revision(self) -> str | None:
+        """The commit that all files come from, for a source that has commits."""
+        return self.folder.revision if self.folder else None
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        """The object in a JSON file beside the weights, or `None` if there is no such file."""
+        return self.folder.read_json(filename) if self.folder else None
+
+    def __getitem__(self, name: str) -> StoredTensor:
+        return self.tensors[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.tensors)
+
+    def __len__(self) -> int:
+        return len(self.tensors)
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.name!r}: {len(self)} tensors in {len(self.files)} files>"

@@ -1,0 +1,22 @@
+"""Recognizes what failed downloads leave in place of a file."""
+
+_FETCH_AGAIN = "Download it again"
+
+
+def describe_impostor(start: bytes) -> str | None:
+    """What a file that begins with `start` really is, with the remedy, to follow its name in a message."""
+    text = start[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not start:
+        return f"is empty (0 bytes). {_FETCH_AGAIN}"
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository"
+    if text.startswith(b"/annex/objects/"):
+        return "is a git-annex pointer, not the file itself. Run `git annex get` in its repository"
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<!--", b"<?xml", b"<error")):
+        kind = "XML" if text.startswith((b"<?xml", b"<error")) else "HTML"
+        return f"is an {kind} page, probably a server's login or error page. {_FETCH_AGAIN} from the raw file's URL"
+    if start.startswith(b"GGUF"):
+        return "is a GGUF file, which weightlib does not read. Use the model's safetensors release"
+    if len(start) >= 8 and not any(start[:256]):
+        return f"begins with zeros, as an unfinished download does. {_FETCH_AGAIN}"
+    return None

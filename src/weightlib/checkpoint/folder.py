@@ -1,0 +1,74 @@
+"""The folder-like place that holds a checkpoint's files. Defining a subclass adds a kind of source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from contextlib import closing
+from typing import Any, ClassVar, Self
+
+from weightlib.checkpoint import limits
+from weightlib.checkpoint.jsonfile import parse_json
+from weightlib.checkpoint.storage import Handle, Storage
+from weightlib.errors import CheckpointError
+
+
+class Folder(ABC):
+    """Named files: a local folder, a Hub repository at one commit, a prefix in a bucket."""
+
+    #: Every subclass that overrides `claims`.
+    registry: ClassVar[list[type["Folder"]]] = []
+
+    #: Stands for the folder in messages, so it must hold no credentials.
+    name: str
+    #: The commit that all files come from, where there is such a thing.
+    revision: str | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "claims" in vars(cls):
+            Folder.registry.append(cls)
+
+    @classmethod
+    def claims(cls, source: str) -> bool:
+        """Whether `source` is this class's to open. Asked before the built-in kinds are tried."""
+        return False
+
+    @classmethod
+    @abstractmethod
+    def locate(cls, source: str, revision: str | None) -> tuple[Self, str | None]:
+        """The folder that `source` names, and the file's name too if it names one file."""
+
+    @abstractmethod
+    def filenames(self) -> Collection[str]:
+        """The names of the files directly in the folder."""
+
+    @abstractmethod
+    def file(self, filename: str) -> Storage:
+        """The file as it is now. Raises `CheckpointError` if it is missing."""
+
+    def sha256(self, filename: str) -> str | None:
+        """The checksum that the source has on record for the file, in hexadecimal."""
+        return None
+
+    def path(self, filename: str) -> str:
+        """Stands for a file in messages."""
+        return f"{self.name.rstrip('/')}/{filename}"
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        """The object in a JSON file, or `None` if there is no such file."""
+        if filename not in self.filenames():
+            return None
+        file = self.file(filename)
+        if file.size > limits.MAX_HEADER_BYTES:
+            raise CheckpointError(
+                f"{file.name} is over the limit of {limits.MAX_HEADER_BYTES:,} bytes for JSON. Replace the file"
+            )
+        file.prepare()
+        with closing(file.open()) as handle:
+            return parse_json(read_bytes(handle, 0, file.size), file.name)
+
+
+def read_bytes(handle: Handle, offset: int, count: int) -> bytes:
+    buffer = bytearray(count)
+    if count:
+        handle.read_into(offset, memoryview(buffer))
+    return bytes(buffer)

@@ -1,0 +1,56 @@
+"""Reads the headers of weights files, whichever format each turns out to be."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import NamedTuple
+
+from weightlib.checkpoint import limits, safetensors_file
+from weightlib.checkpoint.damage import describe_impostor
+from weightlib.checkpoint.folder import Folder, read_bytes
+from weightlib.checkpoint.storage import Storage, StoredTensor
+from weightlib.errors import CheckpointError, Problems
+
+_THREADS = 8
+_FIRST_READ = 4096
+
+
+class Header(NamedTuple):
+    file: Storage
+    tensors: dict[str, StoredTensor]
+
+
+def read_header(file: Storage) -> dict[str, StoredTensor]:
+    """The tensors in one file. Its first bytes decide the format, since suffixes lie."""
+    with closing(file.open()) as handle:
+        start = read_bytes(handle, 0, min(file.size, _FIRST_READ))
+        if impostor := describe_impostor(start):
+            raise CheckpointError(f"{file.name} {impostor}")
+        return safetensors_file.read_header(file, handle, start)
+
+
+def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
+    """Read in parallel, which hides a network's latency, and report every damaged file at once."""
+
+    def read(filename: str) -> Header:
+        file = folder.file(filename)
+        return Header(file, read_header(file))
+
+    if len(filenames) == 1:
+        return {filenames[0]: read(filenames[0])}
+    headers, problems, count = {}, Problems(), 0
+    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib-header")
+    try:
+        for filename, future in [(filename, pool.submit(read, filename)) for filename in filenames]:
+            with problems.collect():
+                headers[filename] = future.result()
+                count += len(headers[filename].tensors)
+            if count > limits.MAX_TENSORS:
+                raise CheckpointError(
+                    f"{folder.name} holds more than the limit of {limits.MAX_TENSORS:,} tensors. "
+                    "Keep one model in a folder"
+                )
+    finally:
+        pool.shutdown(cancel_futures=True)
+    problems.raise_any()
+    return headers

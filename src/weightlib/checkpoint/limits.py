@@ -1,0 +1,25 @@
+"""Bounds on what a file may claim. Each is far above real use; docs/errors.md lists them."""
+
+#: A safetensors header (the format's own limit), a JSON file, or the pickled part of a PyTorch file.
+MAX_HEADER_BYTES = 100_000_000
+MAX_JSON_DEPTH = 64
+#: Objects and arrays in one document, and values in all. They bound the memory that parsing takes.
+MAX_JSON_CONTAINERS = 3_000_100
+MAX_JSON_VALUES = 8_000_000
+MAX_TENSORS = 1_000_000
+MAX_FILES = 100_000
+MAX_AXES = 64
+MAX_PATTERN_LENGTH = 100_000
+MAX_PATTERN_SECONDS = 1.0
+
+#: The largest value of each `ModelConfig` size.
+MAX_SIZES = {
+    "hidden_size": 2**22,
+    "num_hidden_layers": 2**12,
+    "num_attention_heads": 2**14,
+    "num_key_value_heads": 2**14,
+    "head_dim": 2**22,
+    "intermediate_size": 2**24,
+    "vocab_size": 2**28,
+    "num_experts": 2**16,
+}

@@ -1,0 +1,157 @@
+"""Turns a source into a `Checkpoint`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import torch
+
+from weightlib.checkpoint import discovery
+from weightlib.checkpoint.checkpoint import Checkpoint
+from weightlib.checkpoint.config import ConfigSource, ModelConfig, from_meta_params, to_model_config
+from weightlib.checkpoint.discovery import Selection
+from weightlib.checkpoint.folder import Folder
+from weightlib.checkpoint.headers import Header, read_headers
+from weightlib.checkpoint.names import wrapped_names
+from weightlib.checkpoint.sources import open_folder
+from weightlib.checkpoint.storage import StoredTensor
+from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
+
+Source: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[str, torch.Tensor]
+
+_HINTED_PROBLEMS = 5
+
+
+def open_checkpoint(
+    source: Source, *, revision: str | None = None, config: ConfigSource | None = None
+) -> Checkpoint:
+    """Read the names, shapes and dtypes of a model's tensors, and its config, but no data.
+
+    `source` is a folder, a weights file, an index, a Hub id, an fsspec URL, an open checkpoint or a
+    mapping of tensors. `config` replaces the source's config.json.
+    """
+    given = None if config is None else to_model_config(config)
+    checkpoint = _open(source, revision, discovery.select_model)
+    if given is not None:
+        return dataclasses.replace(checkpoint, config=given)
+    if checkpoint is source or checkpoint.folder is None:
+        return checkpoint
+    return dataclasses.replace(checkpoint, config=_read_config(checkpoint.folder, checkpoint.filenames))
+
+
+def open_adapter_files(source: Source, revision: str | None = None) -> Checkpoint:
+    """Open an adapter's tensors. Its settings are `read_json("adapter_config.json")`."""
+    return _open(source, revision, discovery.select_adapter)
+
+
+def _open(source: Source, revision: str | None, select: Callable[[Folder], Selection]) -> Checkpoint:
+    if isinstance(source, str | os.PathLike):
+        folder, filename = open_folder(source, revision)
+        if filename is None:
+            return _from_files(folder.name, folder, select(folder))
+        return _from_files(folder.path(filename), folder, discovery.select_file(folder, filename))
+    if not isinstance(source, Mapping):
+        hint = (
+            "its state_dict()"
+            if hasattr(source, "state_dict")
+            else "a path, Hub id, URL or mapping of tensors"
+        )
+        raise ConfigError(f"a source cannot be a {type(source).__name__}. Pass {hint}")
+    if isinstance(source, Checkpoint):
+        if revision is not None and source.revision is None:
+            raise ConfigError(
+                f"revision={revision!r} is for Hub ids, and {source.name} is not one. Leave it out"
+            )
+        return source
+    if revision is not None:
+        raise ConfigError(f"revision={revision!r} is for Hub ids, not for tensors in memory. Leave it out")
+    return _from_memory(source)
+
+
+def _read_config(folder: Folder, filenames: tuple[str, ...]) -> ModelConfig | None:
+    readers = [("config.json", ModelConfig.from_dict), ("params.json", from_meta_params)]
+    # Mistral ships both layouts in one folder, each with its own config.
+    for filename, read in reversed(readers) if filenames[0].startswith("consolidated") else readers:
+        if (raw := folder.read_json(filename)) is not None:
+            return read(raw, name=folder.path(filename))
+    return None
+
+
+def _from_memory(source: Mapping[str, torch.Tensor]) -> Checkpoint:
+    name, tensors, problems = "the mapping of tensors", {}, Problems()
+    for key, value in source.items():
+        if fault := _why_unusable(key, value):
+            problems.add(CheckpointError(f"{key!r} in {name} {fault}"))
+        else:
+            tensors[key] = StoredTensor(key, value.dtype, tuple(value.shape), value.detach())
+    problems.raise_any()
+    return _with_clean_names(Checkpoint(name, tensors))
+
+
+def _why_unusable(key: object, value: object) -> str | None:
+    if not isinstance(key, str):
+        return "is not a string. Name every tensor"
+    if not isinstance(value, torch.Tensor):
+        return f"is a {type(value).__name__}, not a tensor. Pass a flat mapping, such as a state_dict()"
+    if value.is_meta:
+        return "is on the meta device, so it has no data. Pass real tensors"
+    if hasattr(value, "full_tensor"):
+        return "is a DTensor, of which this process holds only a part. Pass its full_tensor()"
+    if value.layout != torch.strided or value.is_quantized or value.is_nested:
+        return "is sparse, nested or torch-quantized. Pass an ordinary dense tensor"
+    return None
+
+
+def _from_files(name: str, folder: Folder, selection: Selection) -> Checkpoint:
+    headers = read_headers(folder, selection.filenames)
+    tensors: dict[str, StoredTensor] = {}
+    copies: dict[str, list[StoredTensor]] = {}
+    for header in headers.values():
+        for key in tensors.keys() & header.tensors.keys():
+            copies.setdefault(key, [tensors[key]]).append(header.tensors[key])
+        tensors.update(header.tensors)
+    if selection.weight_map is not None:
+        _check_index(folder, selection, headers, tensors)
+    pieces = {}
+    for key in sorted(copies):
+        if selection.weight_map and key in selection.weight_map:
+            tensors[key] = headers[selection.weight_map[key]].tensors[key]
+        else:
+            tensors[key], pieces[key] = copies[key][0], tuple(copies[key])
+    files = tuple(header.file for header in headers.values())
+    return _with_clean_names(Checkpoint(name, tensors, None, files, pieces, folder, tuple(headers)))
+
+
+def _check_index(
+    folder: Folder, selection: Selection, headers: dict[str, Header], everywhere: dict[str, StoredTensor]
+) -> None:
+    assert selection.weight_map is not None and selection.index is not None
+    held = {filename: header.tensors for filename, header in headers.items()}
+    absent = [(key, filename) for key, filename in selection.weight_map.items() if key not in held[filename]]
+    problems = []
+    for key, filename in absent:
+        if key in everywhere:
+            hint = f" (it is in {everywhere[key].storage.name})"
+        else:
+            hint = did_you_mean(key, held[filename]) if len(problems) < _HINTED_PROBLEMS else ""
+        problems.append(
+            f"{folder.path(selection.index)} lists {key!r} in {filename}, which does not hold it{hint}. "
+            "Download the index and its shards again, from one revision"
+        )
+    if problems:
+        raise CheckpointError(*problems)
+
+
+def _with_clean_names(checkpoint: Checkpoint) -> Checkpoint:
+    clean = wrapped_names(checkpoint.tensors, checkpoint.name)
+    if not clean:
+        return checkpoint
+    return dataclasses.replace(
+        checkpoint,
+        tensors={clean[key]: tensor._replace(name=clean[key]) for key, tensor in checkpoint.tensors.items()},
+        pieces={
+            clean[key]: tuple(piece._replace(name=clean[key]) for piece in pieces)
+            for key, pieces in checkpoint.pieces.items()
+        },
+    )
