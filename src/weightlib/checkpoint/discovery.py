@@ -65,15 +65,15 @@ def adapter_is_not_a_model(name: str) -> CheckpointError:
 
 
 def _select(folder: Folder, names: Collection[str]) -> Selection | None:
-    orphaned_indexes = []
+    orphaned_indexes: list[str] = []
     for suffixes in _FORMATS:
         own = _without_copies([name for name in names if name.removesuffix(INDEX_SUFFIX).endswith(suffixes)])
         indexes = [name for name in own if name.endswith(INDEX_SUFFIX)]
         files = _in_natural_order(name for name in own if not name.endswith(INDEX_SUFFIX))
-        if files:
-            return _select_among(folder, files, indexes)
+        if selection := _select_among(folder, files, indexes):
+            return selection
         orphaned_indexes += indexes
-    # Its shards are in a subfolder, or else reading it reports them as missing.
+    # Reading it reports its shards as missing.
     return _read_index(folder, min(orphaned_indexes)) if orphaned_indexes else None
 
 
@@ -87,10 +87,10 @@ def _without_copies(names: list[str]) -> list[str]:
     return [name for name in names if not name.startswith("consolidated") and not _VARIANT.fullmatch(name)]
 
 
-def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selection:
+def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selection | None:
     indexed = [_read_index(folder, index) for index in sorted(indexes)]
     # An index with none of its shards is left over from the model that this one was made from.
-    live = [s for s in indexed if any(name in files or "/" in name for name in s.filenames)]
+    live = [s for s in indexed if any(map(folder.has, s.filenames))]
     listed = {name for selection in live for name in selection.filenames}
     unlisted = [name for name in files if name not in listed]
     series = _numbered_series(unlisted)
@@ -109,6 +109,8 @@ def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selec
         )
     if live:
         return live[0]
+    if not files:
+        return None
     if indexed and not rivals:
         return indexed[0]
     if missing := [name for shards in series for name in _missing_shards(shards)]:
@@ -147,7 +149,8 @@ def _read_index(folder: Folder, index: str) -> Selection:
     name = folder.path(index)
     contents = folder.read_json(index)
     if contents is None:
-        raise CheckpointError(f"{name} is missing{did_you_mean(index, folder.filenames())}. Check the path")
+        folder.file(index)  # Says why, where it can.
+        raise CheckpointError(f"{name} is missing. Check the path")
     weight_map = contents.get("weight_map")
     if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
         raise CheckpointError(

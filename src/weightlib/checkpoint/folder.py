@@ -45,6 +45,14 @@ class Folder(ABC):
     def file(self, filename: str) -> Storage:
         """The file as it is now. Raises `CheckpointError` if it is missing."""
 
+    def has(self, filename: str) -> bool:
+        """Override this if files can be in subfolders, or exist without being listed."""
+        return filename in self.filenames()
+
+    def open_header(self, file: Storage) -> Handle:
+        """Open one of the folder's files to read its header, which comes before any `prepare`."""
+        return file.open()
+
     def sha256(self, filename: str) -> str | None:
         """The checksum that the source has on record for the file, in hexadecimal."""
         return None
@@ -55,7 +63,7 @@ class Folder(ABC):
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or `None` if there is no such file."""
-        if filename not in self.filenames():
+        if not self.has(filename):
             return None
         file = self.file(filename)
         if file.size > limits.MAX_HEADER_BYTES:

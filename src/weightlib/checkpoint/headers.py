@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import NamedTuple
 
-from weightlib.checkpoint import limits, safetensors_file
+from weightlib.checkpoint import limits, safetensors_file, torch_file
 from weightlib.checkpoint.damage import describe_impostor
 from weightlib.checkpoint.folder import Folder, read_bytes
 from weightlib.checkpoint.storage import Storage, StoredTensor
@@ -20,13 +20,15 @@ class Header(NamedTuple):
     tensors: dict[str, StoredTensor]
 
 
-def read_header(file: Storage) -> dict[str, StoredTensor]:
+def read_header(file: Storage, folder: Folder | None = None) -> dict[str, StoredTensor]:
     """The tensors in one file. Its first bytes decide the format, since suffixes lie."""
-    with closing(file.open()) as handle:
+    with closing(folder.open_header(file) if folder else file.open()) as handle:
         start = read_bytes(handle, 0, min(file.size, _FIRST_READ))
         if impostor := describe_impostor(start):
             raise CheckpointError(f"{file.name} {impostor}")
-        return safetensors_file.read_header(file, handle, start)
+        reader = torch_file if torch_file.is_torch_file(start) else safetensors_file
+        tensors: dict[str, StoredTensor] = reader.read_header(file, handle, start)
+        return tensors
 
 
 def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
@@ -34,7 +36,7 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
 
     def read(filename: str) -> Header:
         file = folder.file(filename)
-        return Header(file, read_header(file))
+        return Header(file, read_header(file, folder))
 
     if len(filenames) == 1:
         return {filenames[0]: read(filenames[0])}

@@ -1,14 +1,262 @@
-"""Hub repositories, through huggingface_hub's cache."""
+"""Hugging Face Hub repositories, at one commit, through huggingface_hub's cache, tokens and offline mode."""
 
-from typing import Self
+import errno
+import logging
+import os
+import re
+from collections.abc import Collection
+from contextlib import closing
+from typing import NamedTuple, Self
+from urllib.parse import unquote
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, constants, errors, get_session, hf_hub_download, hf_hub_url
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from weightlib.checkpoint.local import LocalFolder
+from weightlib.checkpoint.folder import Folder
+from weightlib.checkpoint.hub_cache import COMMIT, NotedHandle, RepoCache
+from weightlib.checkpoint.local import LocalFile, no_such_path
+from weightlib.checkpoint.ranges import TIMEOUT, Filler, RangedFile, RangeIgnored, range_header
+from weightlib.checkpoint.retry import describe, is_transient, status_of, with_retries
+from weightlib.checkpoint.storage import Handle, Storage
+from weightlib.errors import CheckpointError, ConfigError, ReadError, WeightlibError, did_you_mean
+
+_log = logging.getLogger(__name__)
+
+_URL = re.compile(r"hf://(?:models/)?([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/?(.*)")
+_OFFLINE = "offline mode is on. Unset HF_HUB_OFFLINE, or fetch it first with `hf download`"
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
-class HubFolder(LocalFolder):
+class _Entry(NamedTuple):
+    size: int
+    sha256: str | None
+
+
+class HubFolder(Folder):
+    """A Hub id, whose files are downloaded when needed, or an hf:// URL, whose files are read in place."""
+
+    revision: str
+
+    def __init__(self, repo: str, revision: str | None, *, in_place: bool = False) -> None:
+        self.repo = self.name = repo
+        self.in_place = in_place
+        self.cache = RepoCache(repo)
+        self._prefix = ""
+        self._only_cached = False
+        try:
+            self.revision = self._resolve(revision or "main")
+            self._entries = self._list()
+        except WeightlibError:
+            raise
+        except Exception as cause:
+            raise _explain(cause, repo, revision or "main", CheckpointError) from None
+        if not in_place:
+            self.cache.record_commit(revision or "main", self.revision)
+
     @classmethod
     def locate(cls, source: str, revision: str | None) -> tuple[Self, str | None]:
-        patterns = ["config.json", "adapter_config.json", "*model*.safetensors*"]
-        return cls(snapshot_download(source, revision=revision, allow_patterns=patterns)), None
+        if not source.startswith("hf://"):
+            return cls(source, revision), None
+        if not (match := _URL.fullmatch(source)):
+            raise CheckpointError(f"{source} names no repository. Write hf://OWNER/NAME[@REVISION][/PATH]")
+        repo, in_url, path = match[1], unquote(match[2] or ""), match[3].strip("/")
+        if in_url and revision not in (None, in_url):
+            raise ConfigError(f"{source} names a revision, and revision={revision!r} another. Leave one out")
+        folder = cls(repo, in_url or revision, in_place=True)
+        parent, _, filename = path.rpartition("/") if path in folder._entries else (path, "", "")
+        folder._prefix, folder.name = f"{parent}/".lstrip("/"), f"hf://{repo}/{parent}".rstrip("/")
+        return folder, filename or None
+
+    def filenames(self) -> Collection[str]:
+        inside = (path.removeprefix(self._prefix) for path in self._entries if path.startswith(self._prefix))
+        return {name for name in inside if "/" not in name}
+
+    def has(self, filename: str) -> bool:
+        return self._prefix + filename in self._entries
+
+    def file(self, filename: str) -> Storage:
+        path = self._prefix + filename
+        cached = self.cache.snapshot(self.revision) / path
+        if path in self._entries and cached.is_file():
+            return LocalFile(cached)
+        if path in self._entries:
+            return HubFile(self, path, self.path(filename), self._entries[path].size)
+        if self._only_cached:
+            # The listing is the cache's, not the Hub's.
+            reason = _OFFLINE if constants.HF_HUB_OFFLINE else "the Hub cannot be reached. Check the network"
+            raise CheckpointError(f"{self.path(filename)} is not in the local cache, and {reason}")
+        raise CheckpointError(
+            f"{self.path(filename)} is missing at commit {self.revision}{did_you_mean(path, self._entries)}. "
+            "Try another revision"
+        )
+
+    def open_header(self, file: Storage) -> Handle:
+        if isinstance(file, HubFile) and not self.in_place:
+            return NotedHandle(file, self.cache, self.revision, file.path_in_repo)
+        return file.open()
+
+    def sha256(self, filename: str) -> str | None:
+        entry = self._entries.get(self._prefix + filename)
+        return entry.sha256 if entry else None
+
+    def _resolve(self, revision: str) -> str:
+        if COMMIT.fullmatch(revision):
+            return revision
+        known = self.cache.commit_of(revision)
+        if known and constants.HF_HUB_OFFLINE:
+            return known
+        try:
+            # huggingface_hub retries downloads, but not this call or the listing.
+            info = with_retries(
+                lambda: HfApi().model_info(
+                    self.repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
+                ),
+                attempts=3 if known else None,
+            )
+        except Exception as cause:
+            if not known or not is_transient(cause):
+                raise
+            _log.warning(
+                "The Hub did not answer (%s): using %s at cached commit %s", describe(cause), self.repo, known
+            )
+            return known
+        if not COMMIT.fullmatch(info.sha or ""):
+            raise CheckpointError(f"the Hub named no commit for {self.repo}. Check HF_ENDPOINT")
+        return str(info.sha)
+
+    def _list(self) -> dict[str, _Entry]:
+        if noted := self.cache.read_note(self.revision, "listing"):
+            return {path: _Entry(*entry) for path, entry in noted.items()}
+        snapshot = self.cache.snapshot(self.revision)
+        try:
+            tree = with_retries(
+                lambda: list(HfApi().list_repo_tree(self.repo, revision=self.revision, recursive=True)),
+                attempts=3 if snapshot.is_dir() else None,
+            )
+        except Exception as cause:
+            if not snapshot.is_dir() or not (
+                is_transient(cause) or isinstance(cause, errors.OfflineModeIsEnabled)
+            ):
+                raise
+            self._only_cached = True
+            return {
+                path.relative_to(snapshot).as_posix(): _Entry(path.stat().st_size, _blob_checksum(str(path)))
+                for path in snapshot.rglob("*")
+                if path.is_file()
+            }
+        entries = {
+            item.path: _Entry(item.size, item.lfs.sha256 if item.lfs else None)
+            for item in tree
+            if isinstance(item, RepoFile)
+        }
+        if not self.in_place:
+            self.cache.write_note(self.revision, "listing", entries)
+        return entries
+
+
+class HubFile(RangedFile):
+    """A file that is not cached. It is read by range until `prepare` downloads it."""
+
+    def __init__(self, folder: HubFolder, path_in_repo: str, name: str, size: int) -> None:
+        self.name, self.size, self.path_in_repo = name, size, path_in_repo
+        self.remote = folder.in_place
+        self._repo, self._commit = folder.repo, folder.revision
+        self._local: LocalFile | None = None
+
+    def prepare(self) -> None:
+        if self.remote or self._local is not None:
+            return
+        try:
+            local = LocalFile(hf_hub_download(self._repo, self.path_in_repo, revision=self._commit))
+        except WeightlibError:
+            raise
+        except Exception as cause:
+            raise self.explain(cause) from None
+        if local.size != self.size:
+            raise ReadError(
+                f"{local.name} has {local.size:,} bytes, but the Hub lists {self.size:,}. "
+                "Delete it from the cache, and load again"
+            )
+        self._local = local
+
+    def open(self) -> Handle:
+        return self._local.open() if self._local else super().open()
+
+    def check_unchanged(self) -> None:
+        if self._local:
+            self._local.check_unchanged()
+
+    def fetch(self, offset: int, buffer: memoryview) -> None:
+        try:
+            self._request(offset, buffer)
+        except RangeIgnored:
+            if self.remote:
+                raise
+            self.prepare()
+            with closing(self.open()) as handle:
+                handle.read_into(offset, buffer)
+
+    def explain(self, cause: Exception) -> WeightlibError:
+        return _explain(cause, self._repo, self._commit, ReadError, self.name)
+
+    def _request(self, offset: int, buffer: memoryview) -> None:
+        url = hf_hub_url(self._repo, self.path_in_repo, revision=self._commit)
+        headers = {
+            **build_hf_headers(),
+            "Range": range_header(offset, len(buffer)),
+            "Accept-Encoding": "identity",
+        }
+        with get_session().stream(
+            "GET", url, headers=headers, timeout=TIMEOUT, follow_redirects=True
+        ) as reply:
+            if reply.status_code >= 400:
+                reply.read()
+                hf_raise_for_status(reply)
+            self.check_reply(reply.status_code, reply.headers, offset, len(buffer))
+            filler = Filler(buffer)
+            for chunk in reply.iter_bytes():
+                filler.add(chunk)
+            filler.finish()
+
+
+def _blob_checksum(path: str) -> str | None:
+    """The cache names a large file after its SHA-256."""
+    target = os.path.basename(os.readlink(path)) if os.path.islink(path) else ""
+    return target if re.fullmatch(r"[0-9a-f]{64}", target) else None
+
+
+def _explain(
+    cause: BaseException, repo: str, revision: str, error: type[WeightlibError], file: str | None = None
+) -> WeightlibError:
+    if isinstance(cause, errors.LocalEntryNotFoundError) and cause.__cause__:
+        cause = cause.__cause__
+    status, subject = status_of(cause), file or repo
+    as_path = "" if file else f" If you meant a folder: {no_such_path(repo)}"
+    if isinstance(cause, errors.GatedRepoError):
+        return CheckpointError(f"{repo} is gated. Request access on its Hub page, then {_LOG_IN}")
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return CheckpointError(
+            f"{repo} has no revision {revision!r}. Pass a branch, tag or commit that it has"
+        )
+    if isinstance(cause, errors.HFValidationError):
+        return CheckpointError(no_such_path(repo))
+    if isinstance(cause, errors.RepositoryNotFoundError) or (status == 404 and not file):
+        return CheckpointError(
+            f"{repo} was not found on the Hub, or is private. Check the id, or {_LOG_IN}.{as_path}"
+        )
+    if status in (401, 403):
+        return CheckpointError(
+            f"the Hub refused access to {subject} (HTTP {status}). Check the id and the token's rights: "
+            f"{_LOG_IN}.{as_path}"
+        )
+    if constants.HF_HUB_OFFLINE:
+        return error(f"{subject} is not in the local cache, and {_OFFLINE}.{as_path}")
+    if isinstance(cause, OSError) and (cause.filename or cause.errno in (errno.ENOSPC, errno.EDQUOT)):
+        return error(
+            f"{subject} cannot be written to the cache: {describe(cause)}. Free space, or set HF_HUB_CACHE"
+        )
+    return error(
+        f"{subject} is not in the local cache, and the Hub cannot be reached ({describe(cause)}). "
+        f"Check the network, the proxy and HF_ENDPOINT.{as_path}"
+    )

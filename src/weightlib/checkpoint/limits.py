@@ -5,7 +5,9 @@ MAX_HEADER_BYTES = 100_000_000
 MAX_JSON_DEPTH = 64
 #: Objects and arrays in one document, and values in all. They bound the memory that parsing takes.
 MAX_JSON_CONTAINERS = 3_000_100
-MAX_JSON_VALUES = 8_000_000
+MAX_JSON_VALUES = 6_000_000
+#: A tensor takes about 30.
+MAX_PICKLE_STEPS = 5_000_000
 MAX_TENSORS = 1_000_000
 MAX_FILES = 100_000
 MAX_AXES = 64

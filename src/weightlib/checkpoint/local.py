@@ -128,6 +128,9 @@ class LocalFolder(Folder):
         except OSError as cause:
             raise CheckpointError(f"{self.name} {_why_unreachable(self.name, cause)}") from None
 
+    def has(self, filename: str) -> bool:
+        return os.path.lexists(self.path(filename))
+
     def file(self, filename: str) -> LocalFile:
         return LocalFile(self.path(filename))
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from urllib.parse import unquote
 
 from weightlib.checkpoint.discovery import WEIGHTS_SUFFIXES
 from weightlib.checkpoint.folder import Folder
@@ -10,6 +11,7 @@ from weightlib.errors import CheckpointError, DeclarationError
 from weightlib.plugins import load_plugins
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_MODEL_URL = re.compile(r"hf://(?!datasets/|spaces/|buckets/)")
 
 
 def open_folder(source: str | os.PathLike[str], revision: str | None = None) -> tuple[Folder, str | None]:
@@ -17,7 +19,9 @@ def open_folder(source: str | os.PathLike[str], revision: str | None = None) -> 
     text = os.fsdecode(source)
     if not text:
         raise CheckpointError("the source is an empty string. Pass a folder, a file, a Hub id or a URL")
-    if not isinstance(source, str) or os.path.lexists(os.path.expanduser(text)):
+    if text.startswith("file://"):
+        return LocalFolder.locate(_path_of_file_url(text), revision)
+    if not (isinstance(source, str) or "://" in text) or os.path.lexists(os.path.expanduser(text)):
         return LocalFolder.locate(text, revision)
     return _kind(text).locate(text, revision)
 
@@ -33,11 +37,26 @@ def _kind(source: str) -> type[Folder]:
         raise DeclarationError(f"{names} all claim the same source. Uninstall one, or narrow its claims()")
     if claims:
         return claims[0]
-    if _is_hub_id(source):
+    # Each is imported only when needed, since their libraries are slow to import.
+    if _is_hub_id(source) or _HUB_MODEL_URL.match(source):
         from weightlib.checkpoint.hub import HubFolder
 
         return HubFolder
+    if source.startswith(("http://", "https://")):
+        from weightlib.checkpoint.web import WebFolder
+
+        return WebFolder
+    if "://" in source:
+        from weightlib.checkpoint.remote import FsspecFolder
+
+        return FsspecFolder
     return LocalFolder
+
+
+def _path_of_file_url(url: str) -> str:
+    """fsspec writes the path as it is, and browsers and `Path.as_uri` escape it."""
+    path = url.removeprefix("file://")
+    return path if os.path.lexists(path) else unquote(path)
 
 
 def _is_hub_id(source: str) -> bool:
