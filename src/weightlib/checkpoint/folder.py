@@ -68,7 +68,7 @@ class Folder(ABC):
         file = self.file(filename)
         if file.size > limits.MAX_HEADER_BYTES:
             raise CheckpointError(
-                f"{file.name} is over the limit of {limits.MAX_HEADER_BYTES:,} bytes for JSON. Replace the file"
+                f"{file.name} is over the limit of {limits.MAX_HEADER_BYTES:,} bytes for JSON. Replace it"
             )
         file.prepare()
         with closing(file.open()) as handle:

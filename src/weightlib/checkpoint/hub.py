@@ -43,7 +43,7 @@ class HubFolder(Folder):
         self.in_place = in_place
         self.cache = RepoCache(repo)
         self._prefix = ""
-        self._only_cached = False
+        self._reachable, self._only_cached = not constants.HF_HUB_OFFLINE, False
         try:
             self.revision = self._resolve(revision or "main")
             self._entries = self._list()
@@ -104,10 +104,10 @@ class HubFolder(Folder):
         if COMMIT.fullmatch(revision):
             return revision
         known = self.cache.commit_of(revision)
-        if known and constants.HF_HUB_OFFLINE:
+        if known and not self._reachable:
             return known
         try:
-            # huggingface_hub retries downloads, but not this call or the listing.
+            # huggingface_hub retries downloads and listings, but not this call.
             info = with_retries(
                 lambda: HfApi().model_info(
                     self.repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
@@ -117,6 +117,7 @@ class HubFolder(Folder):
         except Exception as cause:
             if not known or not is_transient(cause):
                 raise
+            self._reachable = False
             _log.warning(
                 "The Hub did not answer (%s): using %s at cached commit %s", describe(cause), self.repo, known
             )
@@ -129,25 +130,23 @@ class HubFolder(Folder):
         if noted := self.cache.read_note(self.revision, "listing"):
             return {path: _Entry(*entry) for path, entry in noted.items()}
         snapshot = self.cache.snapshot(self.revision)
-        try:
-            tree = with_retries(
-                lambda: list(HfApi().list_repo_tree(self.repo, revision=self.revision, recursive=True)),
-                attempts=3 if snapshot.is_dir() else None,
-            )
-        except Exception as cause:
-            if not snapshot.is_dir() or not (
-                is_transient(cause) or isinstance(cause, errors.OfflineModeIsEnabled)
-            ):
-                raise
-            self._only_cached = True
-            return {
-                path.relative_to(snapshot).as_posix(): _Entry(path.stat().st_size, _blob_checksum(str(path)))
-                for path in snapshot.rglob("*")
-                if path.is_file()
-            }
+        if self._reachable or not snapshot.is_dir():
+            try:
+                return self._list_hub()
+            except Exception as cause:
+                if not (snapshot.is_dir() and is_transient(cause)):
+                    raise
+        self._only_cached = True
+        return {
+            path.relative_to(snapshot).as_posix(): _Entry(path.stat().st_size, _blob_checksum(str(path)))
+            for path in snapshot.rglob("*")
+            if path.is_file()
+        }
+
+    def _list_hub(self) -> dict[str, _Entry]:
         entries = {
             item.path: _Entry(item.size, item.lfs.sha256 if item.lfs else None)
-            for item in tree
+            for item in HfApi().list_repo_tree(self.repo, revision=self.revision, recursive=True)
             if isinstance(item, RepoFile)
         }
         if not self.in_place:

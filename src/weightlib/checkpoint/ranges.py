@@ -99,7 +99,8 @@ class _RangeHandle(Handle):
         if not buffer.nbytes:
             return
         try:
-            return with_retries(lambda: self._file.fetch(offset, buffer.cast("B")))
+            with_retries(lambda: self._file.fetch(offset, buffer.cast("B")))
+            return
         except WeightlibError:
             raise
         except Exception as cause:

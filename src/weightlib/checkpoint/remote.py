@@ -126,9 +126,10 @@ class FsspecFolder(Folder):
         return self._listing
 
     def has(self, filename: str) -> bool:
-        if "/" in filename:
+        # Credentials may allow reading a file but not listing its folder.
+        if self._listing is None or "/" in filename:
             return self.info(self._path_of(filename), self.path(filename)) is not None
-        return filename in self.filenames()
+        return filename in self._listing
 
     def file(self, filename: str) -> Storage:
         path, name = self._path_of(filename), self.path(filename)

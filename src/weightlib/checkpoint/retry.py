@@ -18,7 +18,7 @@ _PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplemen
 _PERMANENT_NAMES = {"NoCredentialsError", "PartialCredentialsError", "ParamValidationError", "InvalidURL"}
 _PERMANENT_NAMES |= {"OfflineModeIsEnabled"}
 # A password may hold a slash, but `host:8080/a@b` has no password.
-_USER = re.compile(r"(?<=://)(?:[^/@:\s]*:(?!\d+/)[^@\s]*@)?(?:[^/@\s]*@)*")
+_USER = re.compile(r"(?<=://)(?:[^/@:\s]*:(?!\d+/|:)[^@\s]*@)?(?:[^/@\s]*@)*")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 _jitter = random.SystemRandom()  # The caller's seeded generator is left alone.
 

@@ -6,8 +6,8 @@ from urllib.parse import unquote
 
 from weightlib.checkpoint.discovery import WEIGHTS_SUFFIXES
 from weightlib.checkpoint.folder import Folder
-from weightlib.checkpoint.local import LocalFolder
-from weightlib.errors import CheckpointError, DeclarationError
+from weightlib.checkpoint.local import LocalFolder, no_such_path
+from weightlib.errors import CheckpointError, DeclarationError, did_you_mean
 from weightlib.plugins import load_plugins
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -23,10 +23,10 @@ def open_folder(source: str | os.PathLike[str], revision: str | None = None) -> 
         return LocalFolder.locate(_path_of_file_url(text), revision)
     if not (isinstance(source, str) or "://" in text) or os.path.lexists(os.path.expanduser(text)):
         return LocalFolder.locate(text, revision)
-    return _kind(text).locate(text, revision)
+    return _kind(text, revision).locate(text, revision)
 
 
-def _kind(source: str) -> type[Folder]:
+def _kind(source: str, revision: str | None) -> type[Folder]:
     load_plugins()
     claims = [kind for kind in Folder.registry if kind.claims(source)]
     claims = [
@@ -38,7 +38,8 @@ def _kind(source: str) -> type[Folder]:
     if claims:
         return claims[0]
     # Each is imported only when needed, since their libraries are slow to import.
-    if _is_hub_id(source) or _HUB_MODEL_URL.match(source):
+    hub_id = _is_hub_id(source) and (revision is not None or not _is_near_local_path(source))
+    if hub_id or _HUB_MODEL_URL.match(source):
         from weightlib.checkpoint.hub import HubFolder
 
         return HubFolder
@@ -50,6 +51,8 @@ def _kind(source: str) -> type[Folder]:
         from weightlib.checkpoint.remote import FsspecFolder
 
         return FsspecFolder
+    if _is_hub_id(source):
+        raise CheckpointError(f"{no_such_path(source)}. If you meant a Hub id, also pass revision='main'")
     return LocalFolder
 
 
@@ -60,9 +63,14 @@ def _path_of_file_url(url: str) -> str:
 
 
 def _is_hub_id(source: str) -> bool:
-    """`models/lama` is a mistyped path where a folder `models` exists, and never reaches the network."""
-    return (
-        _HUB_ID.fullmatch(source) is not None
-        and not source.endswith((*WEIGHTS_SUFFIXES, ".json"))
-        and not os.path.isdir(os.path.dirname(source))
-    )
+    return _HUB_ID.fullmatch(source) is not None and not source.endswith((*WEIGHTS_SUFFIXES, ".json"))
+
+
+def _is_near_local_path(source: str) -> bool:
+    """`models/lama` beside a folder `models`, or `modle` beside `model`, must not reach the network."""
+    if owner := os.path.dirname(source):
+        return os.path.isdir(owner)
+    try:
+        return bool(did_you_mean(source, filter(os.path.isdir, os.listdir())))
+    except OSError:
+        return False

@@ -96,8 +96,8 @@ class WebFolder(Folder):
                 size = reply.headers.get("Content-Range" if reply.status == 206 else "Content-Length", "")
                 if not size.rpartition("/")[2].isdecimal():
                     raise CheckpointError(
-                        f"the server does not tell the size of {self.path(filename)}, so it cannot be read by "
-                        "range. Copy the checkpoint to a local folder"
+                        f"the server does not tell the size of {self.path(filename)}, so it cannot be read "
+                        "by range. Copy the checkpoint to a local folder"
                     )
                 return _version(reply.headers, int(size.rpartition("/")[2]))
 
