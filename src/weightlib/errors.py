@@ -21,7 +21,9 @@ class WeightlibError(Exception):
         lines = [f"{len(self.problems)} problems:"]
         lines += [f"  - {printable(problem)}" for problem in self.problems[:_LISTED_PROBLEMS]]
         if len(self.problems) > _LISTED_PROBLEMS:
-            lines.append(f"  ... and {len(self.problems) - _LISTED_PROBLEMS} more (see the error's .problems)")
+            lines.append(
+                f"  ... and {len(self.problems) - _LISTED_PROBLEMS} more (see the error's .problems)"
+            )
         return "\n".join(lines)
 
 
@@ -55,6 +57,10 @@ class DeviceError(WeightlibError):
 
 class ReadError(WeightlibError):
     """Reading failed, or the data turned out to be unusable."""
+
+
+class UnknownNameError(WeightlibError, KeyError):
+    """A plan or a result has no tensor or module of this name."""
 
 
 class Problems:

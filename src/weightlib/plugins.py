@@ -2,20 +2,20 @@
 
 import importlib
 import pkgutil
+from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 from weightlib.errors import DeclarationError
 
 GROUP = "weightlib.plugins"
-# Listed here rather than in the package's metadata, so that an uninstalled source tree works too.
-_BUILT_IN = [EntryPoint(name, f"weightlib.{name}", GROUP) for name in ("models", "quant", "lora")]
+_BUILT_IN_PACKAGES = ("weightlib.models", "weightlib.quant", "weightlib.lora")
 
 
 @cache
 def load_plugins() -> None:
     """Import the built-in plugins and every installed one, once."""
-    for entry in (*_BUILT_IN, *entry_points(group=GROUP)):
+    for entry in (*_built_in(), *entry_points(group=GROUP)):
         try:
             entry.load()
         except Exception as error:
@@ -24,7 +24,8 @@ def load_plugins() -> None:
             ) from error
 
 
-def import_submodules(package: str) -> None:
-    """Import every module in `package`, so that adding a file there touches no other file."""
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
-        importlib.import_module(f"{package}.{module.name}")
+def _built_in() -> Iterator[EntryPoint]:
+    """Found by listing folders, so that adding a family or a format touches no other file."""
+    for package in _BUILT_IN_PACKAGES:
+        for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+            yield EntryPoint(module.name, f"{package}.{module.name}", GROUP)

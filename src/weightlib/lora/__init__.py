@@ -1,0 +1,1 @@
+"""Adapter variants, one file each."""

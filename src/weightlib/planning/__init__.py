@@ -1,0 +1,1 @@
+"""Descriptions of tensors that have not been read yet. Nothing here touches data."""

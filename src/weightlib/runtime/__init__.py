@@ -1,0 +1,1 @@
+"""Turns lazy tensors into data. Nothing here knows a format or a family."""

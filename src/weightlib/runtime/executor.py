@@ -1,0 +1,136 @@
+"""The one executor: writes lazy tensors into real ones, in parallel and in bounded memory."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import torch
+
+from weightlib.checkpoint.storage import Storage, StoredTensor
+from weightlib.planning.lazy import Lazy
+from weightlib.planning.views import Copy, View
+from weightlib.runtime import staging
+from weightlib.runtime.convert import convert
+from weightlib.runtime.memory import allocate
+from weightlib.runtime.progress import progress_bar
+from weightlib.runtime.reader import Reader
+from weightlib.runtime.tasks import Fill, Task, tasks_for
+from weightlib.runtime.workers import Budget, run_in_threads
+
+SCRATCH_BYTES = 64 << 20
+_PARALLEL_DOWNLOADS = 4
+
+
+class Executor:
+    """Runs one load. `bytes_read` adds up over its calls."""
+
+    def __init__(self, method: str = "auto", progress: bool = False) -> None:
+        self.bytes_read = 0
+        self._method = method
+        self._progress = progress
+
+    def tensors(self, values: Sequence[Lazy], device: torch.device) -> list[torch.Tensor]:
+        """New tensors with these values."""
+        tensors = [allocate(value.shape, value.dtype, device) for value in values]
+        self.fill(zip(values, tensors, strict=True))
+        return tensors
+
+    def fill(self, fills: Iterable[Fill]) -> None:
+        """Write each lazy tensor into its target."""
+        fills = [(lazy, target.detach()) for lazy, target in fills if not target.is_meta]
+        self.run(list(tasks_for(fills)))
+
+    def run(self, tasks: Sequence[Task]) -> None:
+        """Run tasks in the order of their bytes in the files."""
+        ordered, sources = survey(tasks)
+        with self.reading(sources) as reader:
+            self.perform(ordered, reader.read, reader.threads)
+
+    @contextlib.contextmanager
+    def reading(self, sources: Iterable[StoredTensor]) -> Iterator[Reader]:
+        """A reader for these tensors' files, which must not change while it is open."""
+        held = {id(tensor.storage): tensor.storage for tensor in sources}.values()
+        files = [storage for storage in held if isinstance(storage, Storage)]
+        for device in {storage.device for storage in held if isinstance(storage, torch.Tensor)}:
+            staging.wait_for(device)
+        run_in_threads(lambda storage: storage.prepare(), files, _PARALLEL_DOWNLOADS)
+        with contextlib.closing(Reader(files, self._method)) as reader:
+            yield reader
+        self.bytes_read += reader.bytes_read
+        for storage in files:
+            storage.check_unchanged()
+
+    def perform(self, tasks: Sequence[Task], read: Callable[[Copy], None], threads: int) -> None:
+        """Run tasks, with `read` doing their copies from files to host memory."""
+        budget = Budget(SCRATCH_BYTES)
+        with (
+            contextlib.closing(_Router(read)) as router,
+            progress_bar(lambda: sum(task.nbytes for task in tasks), self._progress) as bar,
+        ):
+
+            def work(task: Task) -> None:
+                scratch = task.scratch_bytes
+                with budget.reserve(scratch) if scratch else contextlib.nullcontext():
+                    task.run(router.transfer)
+                if bar is not None:
+                    bar(task.nbytes)
+
+            run_in_threads(work, tasks, threads)
+
+
+def survey(tasks: Sequence[Task]) -> tuple[list[Task], list[StoredTensor]]:
+    """The tasks in file order, and the stored tensors that they read."""
+    positions: list[tuple[str, int]] = []
+    sources: dict[int, StoredTensor] = {}
+    for task in tasks:
+        found = list(task.views(tiled=False))
+        sources.update((id(view.tensor), view.tensor) for view in found)
+        positions.append(position_of(found[0]) if found else ("", 0))
+    order = sorted(range(len(tasks)), key=positions.__getitem__)
+    return [tasks[n] for n in order], list(sources.values())
+
+
+def position_of(view: View) -> tuple[str, int]:
+    storage = view.tensor.storage
+    return (storage.name, view.start) if isinstance(storage, Storage) else ("", 0)
+
+
+class _Router:
+    """Sends each copy the way that its two ends need."""
+
+    def __init__(self, read: Callable[[Copy], None]) -> None:
+        self._read = read
+        self._lock = threading.Lock()
+        self._rings: dict[torch.device, staging.Ring | None] = {}
+
+    def transfer(self, copy: Copy) -> None:
+        ring = self._ring(copy.target.device)
+        storage = copy.view.tensor.storage
+        if ring is None or (isinstance(storage, torch.Tensor) and not storage.is_cpu):
+            self._direct(copy)
+        else:
+            ring.transfer(copy, self._direct)
+
+    def close(self) -> None:
+        for device, ring in self._rings.items():
+            if ring is not None:
+                ring.close()
+            staging.wait_for(device)
+
+    def _direct(self, copy: Copy) -> None:
+        tensor, offset, shape, strides = copy.view
+        if isinstance(tensor.storage, torch.Tensor):
+            source = tensor.storage.as_strided(shape, strides, int(tensor.storage.storage_offset()) + offset)
+            convert(copy.target, source, tensor.name)
+        else:
+            self._read(copy)
+
+    def _ring(self, device: torch.device) -> staging.Ring | None:
+        if device not in self._rings:
+            with self._lock:
+                if device not in self._rings:
+                    # The targets' memory may still be in use by work that the caller has queued.
+                    staging.wait_for(device)
+                    link = staging.link_to(device)
+                    self._rings[device] = None if link is None else staging.Ring(link)
+        return self._rings[device]

@@ -1,0 +1,162 @@
+"""Named dimensions, each with its strategy for being split.
+
+A dimension is split once, and every tensor that has it follows. A strategy is a pure function of sizes and rank.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Self
+
+from weightlib.errors import SplitError
+from weightlib.splits.placement import Part, local_experts
+from weightlib.splits.selection import Selection
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """A rank's place in each kind of parallelism, and the rules for padding."""
+
+    #: By the prefix of the options that set it: "tp", "ffn_tp", "moe_tp", "hidden_tp", "vocab_tp" or "ep".
+    parts: Mapping[str, Part] = field(default_factory=dict)
+    #: What each share of a dimension must be a multiple of, for quantized data to stay whole.
+    alignment: Mapping["Dim", int] = field(default_factory=dict)
+    pad: bool = False
+    vocab_multiple: int = 1
+    expert_placement: Sequence[Sequence[int]] | None = None
+
+    def part(self, dim: "Dim") -> Part:
+        return self.parts.get(dim.over, Part())
+
+    def align(self, dim: "Dim") -> int:
+        return self.alignment.get(dim, 1) if self.part(dim).size > 1 else 1
+
+
+@dataclass(frozen=True)
+class Dim:
+    """A dimension that every rank holds whole. Subclasses override `select` to cut it."""
+
+    #: `None` takes the size from the checkpoint.
+    size: int | None = None
+    _: KW_ONLY
+    name: str = "dimension"
+    over: str = ""
+
+    @property
+    def extent(self) -> int:
+        if self.size is None:
+            raise SplitError(f"the {self.name} needs a size to be cut: give one in its declaration")
+        return self.size
+
+    def sized(self, size: int) -> Self:
+        return self if self.size is not None else replace(self, size=size)
+
+    def select(self, mesh: Mesh) -> Selection:
+        """This rank's indices. Raises `SplitError` on every rank, or on none."""
+        return Selection.span(0, self.extent)
+
+    def _refuse(self, mesh: Mesh, reason: str, remedy: str = "") -> SplitError:
+        sizes = [size for size in range(1, min(self.extent, 256) + 1) if self.divides(mesh, size)]
+        return SplitError(
+            f"{self.name} cannot be cut {mesh.part(self).size} ways ({self.over}_size): {reason}. "
+            f"Sizes that suit it: {', '.join(map(str, sizes))}{remedy}"
+        )
+
+    def divides(self, mesh: Mesh, ways: int) -> bool:
+        """Whether the dimension can be cut `ways` ways."""
+        return True
+
+
+@dataclass(frozen=True)
+class Even(Dim):
+    """Equal consecutive shares. If `paddable`, zeros at its end do not change the model's output."""
+
+    _: KW_ONLY
+    over: str = "tp"
+    paddable: bool = False
+
+    def divides(self, mesh: Mesh, ways: int) -> bool:
+        if ways == 1 or (mesh.pad and self.paddable):
+            return True
+        return self.extent % (ways * mesh.alignment.get(self, 1)) == 0
+
+    def select(self, mesh: Mesh) -> Selection:
+        part, align = mesh.part(self), mesh.align(self)
+        if not self.divides(mesh, part.size):
+            groups = f" of whole quantization groups of {align}" if align > 1 else ""
+            remedy = "; or pass pad=True" * self.paddable + "; or pass dequantize=True" * (align > 1)
+            raise self._refuse(mesh, f"{self.extent} does not divide into equal shares{groups}", remedy)
+        return _padded_share(self.extent, part, part.size * align)
+
+
+@dataclass(frozen=True, init=False)
+class Heads(Dim):
+    """`count` heads of `width` elements, cut by whole heads.
+
+    With `replicate`, ranks that outnumber the heads share them, as key and value heads are shared.
+    """
+
+    count: int = 1
+    replicate: bool = False
+
+    def __init__(
+        self, count: int, width: int = 1, *, replicate: bool = False, name: str = "heads", over: str = "tp"
+    ) -> None:
+        super().__init__(count * width, name=name, over=over)
+        object.__setattr__(self, "count", count)
+        object.__setattr__(self, "replicate", replicate)
+
+    @property
+    def width(self) -> int:
+        return self.extent // self.count
+
+    def divides(self, mesh: Mesh, ways: int) -> bool:
+        if self.count % ways and not (self.replicate and ways % self.count == 0):
+            return False
+        share = max(self.count // ways, 1) * self.width
+        return share == self.extent or share % mesh.alignment.get(self, 1) == 0
+
+    def heads(self, mesh: Mesh) -> range:
+        """The numbers of this rank's heads."""
+        part, align = mesh.part(self), mesh.align(self)
+        if not self.divides(mesh, part.size):
+            groups = f" and whole quantization groups of {align}" if align > 1 else ""
+            reason = f"{self.count} heads do not divide into equal shares of whole heads{groups}"
+            raise self._refuse(mesh, reason, "; or pass dequantize=True" * (align > 1))
+        first = part.rank * self.count // part.size
+        return range(first, first + max(self.count // part.size, 1))
+
+    def select(self, mesh: Mesh) -> Selection:
+        heads = self.heads(mesh)
+        return Selection.span(heads.start * self.width, heads.stop * self.width)
+
+
+@dataclass(frozen=True)
+class Vocab(Dim):
+    """A vocabulary, padded with zero rows until it divides."""
+
+    _: KW_ONLY
+    name: str = "vocabulary"
+    over: str = "vocab_tp"
+
+    def select(self, mesh: Mesh) -> Selection:
+        part = mesh.part(self)
+        return _padded_share(self.extent, part, math.lcm(mesh.vocab_multiple, part.size * mesh.align(self)))
+
+
+@dataclass(frozen=True)
+class Experts(Dim):
+    """The leading axis of a stack of experts, placed evenly or as the server says."""
+
+    _: KW_ONLY
+    name: str = "experts"
+    over: str = "ep"
+
+    def select(self, mesh: Mesh) -> Selection:
+        return Selection.of(local_experts(self.extent, mesh.part(self), mesh.expert_placement))
+
+
+def _padded_share(size: int, part: Part, multiple: int) -> Selection:
+    share = -(-size // multiple) * multiple // part.size
+    real = Selection.span(part.rank * share, min((part.rank + 1) * share, size))
+    return real + Selection.padding(share - len(real))

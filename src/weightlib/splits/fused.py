@@ -1,0 +1,93 @@
+"""Axes that hold several dimensions, or hold one in an unusual order."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+from weightlib.errors import DeclarationError
+from weightlib.splits.dims import Dim, Mesh
+from weightlib.splits.selection import Run, Selection
+
+
+class Segment(NamedTuple):
+    """One dimension of an axis, such as the K of a fused QKV."""
+
+    name: str
+    dim: Dim
+    #: Where each of the dimension's elements is on the stored axis.
+    positions: Selection
+
+    def select(self, mesh: Mesh) -> Selection:
+        """This rank's elements, as indices on the stored axis."""
+        return self.positions.take(self.dim.select(mesh))
+
+
+class Fused:
+    """Named segments on one axis, each cut on its own: `Fused(q=heads, k=kv_heads, v=kv_heads)`.
+
+    `repeat` describes interleaved storage: the axis is `repeat` groups, each with its part of every segment.
+    Segments stored in separate tensors take one `CkptWeightInfo` each. Nest a `Fused` where one of several
+    tensors holds more than one segment.
+    """
+
+    def __init__(self, repeat: int = 1, **parts: "Axis") -> None:
+        self.repeat = repeat
+        self.parts = parts
+        if repeat > 1 and any(part.extent % repeat for part in parts.values()):
+            raise DeclarationError(f"segments {list(parts)} do not all divide into {repeat} groups")
+
+    @property
+    def extent(self) -> int:
+        return sum(part.extent for part in self.parts.values())
+
+
+class Reordered(NamedTuple):
+    """A dimension whose element j is stored at `order[j]`. No element may leave its head."""
+
+    dim: Dim
+    order: Selection
+
+    @property
+    def extent(self) -> int:
+        return self.dim.extent
+
+
+Axis: TypeAlias = Dim | Fused | Reordered
+
+
+def segments(axis: Axis, name: str = "") -> Iterator[Segment]:
+    """The dimensions on a stored axis, in the order of the fused layout."""
+    if isinstance(axis, Dim):
+        yield Segment(name, axis, Selection.span(0, axis.extent))
+    elif isinstance(axis, Reordered):
+        yield Segment(name, axis.dim, axis.order)
+    else:
+        start, stride = 0, axis.extent // axis.repeat
+        for part_name, part in axis.parts.items():
+            width = part.extent // axis.repeat
+            place = Selection.from_runs([Run(start, width, axis.repeat, stride)])
+            for segment in segments(part, part_name):
+                yield segment._replace(positions=place.take(segment.positions))
+            start += width
+
+
+def in_fused_order(axis: Axis, mesh: Mesh) -> Selection:
+    """This rank's indices on a stored axis, segment after segment."""
+    if isinstance(axis, Dim):
+        return axis.select(mesh)
+    return Selection.join(segment.select(mesh) for segment in segments(axis))
+
+
+def in_stored_order(axis: Axis, mesh: Mesh) -> Selection:
+    """This rank's indices on a stored axis, with interleaving and reordering left as they are."""
+    if isinstance(axis, Reordered):
+        return axis.dim.select(mesh)
+    if isinstance(axis, Dim) or axis.repeat == 1:
+        return in_fused_order(axis, mesh)
+    parts = list(segments(axis))
+    shares = [part.dim.select(mesh) for part in parts]
+    padding = Selection.padding(sum(len(share) - len(share.real) for share in shares))
+    real = Selection.join(part.select(mesh).real for part in parts)
+    if len(real) == len(real.hull):
+        return Selection.span(real.hull.start, real.hull.stop) + padding
+    blocks = (Run(run.start + n * run.stride, run.length) for run in real.runs for n in range(run.repeat))
+    return Selection.from_runs(sorted(blocks)) + padding

@@ -1,0 +1,120 @@
+"""Everything that one rank will load, and carrying it out."""
+
+import traceback
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from weightlib.errors import DeclarationError
+from weightlib.options import LoadConfig
+from weightlib.planning.lazy import Lazy
+from weightlib.runtime.executor import Executor
+from weightlib.runtime.memory import allocate
+from weightlib.runtime.tasks import Fill
+from weightlib.splits import Mesh
+from weightlib.weights.opaque import Opaque
+from weightlib.weights.outputs import Output
+from weightlib.weights.stored import same_bits
+
+#: Takes a module's name and its tensors by output name, on the device, and returns the tensors to keep.
+PostProcess: TypeAlias = Callable[[str, dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
+
+_CPU = torch.device("cpu")
+
+
+class Loaded(NamedTuple):
+    tensors: dict[str, torch.Tensor]
+    #: The blueprint's outputs, and those of its opaque weights, whose shapes were not known before.
+    outputs: dict[str, Output]
+
+
+@dataclass
+class Blueprint:
+    options: LoadConfig
+    outputs: dict[str, Output] = field(default_factory=dict)
+    #: Computed only for the errors that they raise.
+    checks: list[Lazy] = field(default_factory=list)
+    opaque: list[tuple[Opaque, Mesh]] = field(default_factory=list)
+    #: Outputs that share the memory of the output named.
+    aliases: dict[str, str] = field(default_factory=dict)
+    #: Outputs that the config ties to the output named, though both are stored. Equal ones share memory.
+    claimed_ties: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        """An opaque weight counts at the size of its stored tensors."""
+        planned = sum(output.nbytes for name, output in self.outputs.items() if name not in self.aliases)
+        return planned + sum(value.nbytes for weight, _ in self.opaque for value in weight.values)
+
+    def fills(self, targets: Mapping[str, torch.Tensor]) -> list[Fill]:
+        """The writes that put the named outputs in `targets`."""
+        return [fill_of(self.outputs[name], target) for name, target in targets.items()]
+
+    def check_fills(self) -> list[Fill]:
+        return [(check, allocate(check.shape, check.dtype, _CPU)) for check in self.checks]
+
+    def run(self, executor: Executor, post_process: PostProcess | None = None) -> Loaded:
+        device = self.options.device
+        tensors: dict[str, torch.Tensor] = {}
+        try:
+            for name, output in self.outputs.items():
+                if name not in self.aliases:
+                    tensors[name] = allocate(output.shape, output.dtype, device)
+            executor.fill([*self.check_fills(), *self.fills(tensors)])
+            tensors = {name: tensors[self.aliases.get(name, name)] for name in self.outputs}
+            self._share_equal_ties(tensors)
+            outputs = dict(self.outputs)
+            for weight, mesh in self.opaque:
+                output = self.resolve(weight, mesh, executor)
+                tensors[output.name] = executor.tensors([output.value], device)[0]
+                outputs[output.name] = output._replace(source=Lazy.zeros(output.shape, output.dtype))
+            return Loaded(
+                _post_processed(tensors, outputs, post_process) if post_process else tensors, outputs
+            )
+        except BaseException as error:
+            # A kept error must not keep the outputs alive through its frames.
+            tensors.clear()
+            traceback.clear_frames(error.__traceback__)
+            raise
+
+    def resolve(self, weight: Opaque, mesh: Mesh, executor: Executor) -> Output:
+        """Read an opaque weight's whole tensors and run its callables. The output holds on to the result."""
+        return weight.finish(executor.tensors(weight.values, _CPU), mesh, self.options)
+
+    def _share_equal_ties(self, tensors: dict[str, torch.Tensor]) -> None:
+        for name, other in self.claimed_ties.items():
+            if tensors[name].is_meta:
+                continue
+            if same_bits(tensors[name], tensors[other]):
+                tensors[name] = tensors[other]
+            else:
+                warnings.warn(
+                    f"the config ties {name} to {other}, but the checkpoint stores different values; both are kept",
+                    stacklevel=2,
+                )
+
+
+def fill_of(output: Output, target: torch.Tensor) -> Fill:
+    value = output.value
+    return value, target if value.shape == output.shape else target.view(value.shape)
+
+
+def _post_processed(
+    tensors: dict[str, torch.Tensor], outputs: Mapping[str, Output], hook: PostProcess
+) -> dict[str, torch.Tensor]:
+    """Empties `tensors` as it goes, so that a repacked module's old memory is freed at once."""
+    modules = defaultdict(list)
+    for name in tensors:
+        modules[outputs[name].module].append(name)
+    kept: dict[str, torch.Tensor] = {}
+    for module, names in modules.items():
+        given = {name: tensors.pop(name) for name in names}
+        returned = hook(module, given)
+        if not isinstance(returned, Mapping) or kept.keys() & returned.keys():
+            raise DeclarationError(f"post_process must return a mapping with new names for {module}")
+        kept.update(returned)
+    return kept

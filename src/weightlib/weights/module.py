@@ -1,0 +1,175 @@
+"""The root of the hierarchy, groups of weights, and the registry of variants."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from weightlib.errors import DeclarationError
+from weightlib.plugins import load_plugins
+
+if TYPE_CHECKING:
+    from weightlib.checkpoint import Source
+    from weightlib.options import LoadConfig
+    from weightlib.weights.atomic import AtomicWeight
+    from weightlib.weights.blueprint import PostProcess
+    from weightlib.weights.contents import Packed, Plain
+    from weightlib.weights.lora import LoraFactors
+    from weightlib.weights.stored import StoredModule
+
+Class = TypeVar("Class", bound=type)
+
+
+class WeightModule:
+    """A declared weight, a variant of one, or a group of them."""
+
+    name: str
+
+    @staticmethod
+    def create(info: "WeightModule", quant: object = None) -> "WeightModule":
+        """`info`, with each weight in it wrapped in the variant that supports `quant`, if there is one.
+
+        `quant` is a `QuantConfig`, an adapter, or whatever a plugin's variants recognize.
+        """
+        if quant is None:
+            return info
+        from weightlib.weights.quant import check_known
+
+        load_plugins()
+        variants = list(subclasses(Variant))
+        created = info._map(lambda leaf: _wrap(leaf, quant, variants))
+        if created is info:
+            check_known(quant, info)
+        return created
+
+    def get_components(self) -> list["Leaf"]:
+        """The single weights in this one, in order."""
+        raise NotImplementedError
+
+    def load(
+        self,
+        checkpoint: "Source",
+        layer_id: int | None = None,
+        device: torch.device | str | None = None,
+        load_config: "LoadConfig | None" = None,
+        *,
+        post_process: "PostProcess | None" = None,
+    ) -> dict[str, torch.Tensor]:
+        """This rank's share of each weight, under its declared name and fused as declared."""
+        from weightlib.weights.standalone import load_declared
+
+        return load_declared(self, checkpoint, layer_id, device, load_config, post_process)
+
+    def load_lora(
+        self,
+        checkpoint: "Source",
+        layer_id: int | None,
+        device: torch.device | str | None,
+        load_config: "LoadConfig | None",
+        lora_name: str,
+    ) -> Mapping[str, "LoraFactors"]:
+        """This rank's share of a named adapter's factors, unmerged. No base weight is read."""
+        from weightlib.weights.unmerged import load_declared_lora
+
+        return load_declared_lora(self, checkpoint, layer_id, device, load_config, lora_name)
+
+    def _map(self, change: Callable[["Leaf"], "Leaf"]) -> "WeightModule":
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+
+class CompositeWeight(WeightModule):
+    """A named group of weights, such as an attention block. Groups nest, and do not change their weights' names."""
+
+    def __init__(self, name: str, weights: Iterable[WeightModule] | Mapping[str, WeightModule]) -> None:
+        self.name = name
+        self.weights = tuple(weights.values() if isinstance(weights, Mapping) else weights)
+
+    def get_components(self) -> list["Leaf"]:
+        return [leaf for weight in self.weights for leaf in weight.get_components()]
+
+    def _map(self, change: Callable[["Leaf"], "Leaf"]) -> WeightModule:
+        weights = tuple(weight._map(change) for weight in self.weights)
+        if weights == self.weights:
+            return self
+        changed = object.__new__(type(self))
+        changed.__dict__.update(self.__dict__, weights=weights)
+        return changed
+
+
+class Leaf(WeightModule):
+    """A single weight: a declaration, or a variant around one."""
+
+    @property
+    def declaration(self) -> "AtomicWeight":
+        """The declaration under all variants."""
+        raise NotImplementedError
+
+    @property
+    def stored_as(self) -> tuple[str, ...]:
+        """The components, any of which shows that a checkpoint holds this weight."""
+        return ("weight",)
+
+    def read(self, stored: "StoredModule") -> "Plain | Packed":
+        """Describe the whole of one of the weight's stored modules. Cutting and fusing come later."""
+        raise NotImplementedError
+
+    def get_components(self) -> list["Leaf"]:
+        return [self]
+
+    def _map(self, change: Callable[["Leaf"], "Leaf"]) -> WeightModule:
+        return change(self)
+
+
+class Variant(Leaf):
+    """A weight that wraps another and changes how it is read. Defining a subclass registers it."""
+
+    def __init__(self, info: Leaf, quant: Any) -> None:
+        self.info = info
+        self.quant = quant
+        self.name = info.name
+
+    @classmethod
+    def support(cls, quant: Any, info: Leaf) -> bool:
+        """Whether this variant is the one for `info` under `quant`, which may be any object."""
+        return False
+
+    @classmethod
+    def can_wrap(cls, info: Leaf) -> bool:
+        """Whether `support` is to be asked at all."""
+        return True
+
+    @property
+    def declaration(self) -> "AtomicWeight":
+        return self.info.declaration
+
+    @property
+    def stored_as(self) -> tuple[str, ...]:
+        return self.info.stored_as
+
+    def read(self, stored: "StoredModule") -> "Plain | Packed":
+        return self.info.read(stored)
+
+
+def subclasses(root: Class) -> Iterator[Class]:
+    """Every class below `root`, once."""
+    children: list[Class] = type.__subclasses__(root)
+    return iter(dict.fromkeys(found for child in children for found in (child, *subclasses(child))))
+
+
+def most_specific(matches: list[Class], subject: str) -> Class:
+    """The match that is a subclass of all the others."""
+    finalists = [m for m in matches if not any(other is not m and issubclass(other, m) for other in matches)]
+    if len(finalists) > 1:
+        names = " and ".join(f"{found.__module__}.{found.__qualname__}" for found in finalists)
+        raise DeclarationError(
+            f"{names} both claim {subject}: narrow one, or make it a subclass of the other"
+        )
+    return finalists[0]
+
+
+def _wrap(leaf: Leaf, quant: object, variants: list[type[Variant]]) -> Leaf:
+    matches = [variant for variant in variants if variant.can_wrap(leaf) and variant.support(quant, leaf)]
+    return most_specific(matches, leaf.name)(leaf, quant) if matches else leaf

@@ -1,0 +1,104 @@
+"""Finds declared names in a checkpoint, and accounts for every tensor in it."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from weightlib.checkpoint import Checkpoint
+from weightlib.errors import CheckpointError, DeclarationError, Problems, did_you_mean
+from weightlib.planning.lazy import Lazy
+from weightlib.planning.steps import check
+
+EXPERT = "{expert_id}"
+_HINTS = 8
+
+
+def fill_layer(template: str, layer: int | None) -> str:
+    if "{i" not in template:
+        return template
+    if layer is None:
+        if "{i}" in template or "{i_1}" in template:
+            raise DeclarationError(f"{template} belongs to a layer: give a layer_id")
+        return template
+    return template.replace("{i}", str(layer)).replace("{i_1}", str(layer + 1))
+
+
+def module_of(name: str) -> str:
+    """The module that a weight or bias belongs to."""
+    head, _, last = name.rpartition(".")
+    return head if head and last in ("weight", "bias") else name
+
+
+class Names:
+    """One plan's use of a checkpoint's names.
+
+    `root` is a pair: declared names begin with its first, where this checkpoint's begin with its second.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, root: tuple[str, str] = ("", "")) -> None:
+        self.checkpoint = checkpoint
+        self.tensors = checkpoint.tensors
+        self.root = root
+        self.claimed: set[str] = set()
+        #: Tensors that may be left over if they are all zeros.
+        self.zeros_allowed: set[str] = set()
+        self._faulty_modules: set[str] = set()
+        self._hints_left = _HINTS
+
+    def resolve(self, template: str, layer: int | None) -> str:
+        """The stored name, or the pattern of the experts' names."""
+        declared, stored = self.root
+        if declared != stored and template.startswith(declared):
+            template = stored + template.removeprefix(declared)
+        return fill_layer(template, layer)
+
+    def companion(self, weight: str, component: str) -> str:
+        """The name of a component of the module whose float weight would be named `weight`."""
+        if weight == "weight" or weight.endswith(".weight"):
+            return weight.removesuffix("weight") + component
+        # Stacked experts are bare parameters: gate_up_proj, gate_up_proj_blocks, gate_up_proj_scale_inv.
+        appended = f"{weight}_{component}"
+        if not component.startswith("weight") or appended in self.tensors:
+            return appended
+        return weight + component.removeprefix("weight")
+
+    def missing(self, name: str) -> CheckpointError:
+        hint = ""
+        if self._hints_left:
+            self._hints_left -= 1
+            numbers = re.findall(r"\d+", name)[:1]
+            alike = (n for n in self.tensors if n not in self.claimed and all(d in n for d in numbers))
+            hint = did_you_mean(name, alike)
+        return CheckpointError(
+            f"{name} is missing from {self.checkpoint.name}{hint}: "
+            "check that the files are complete and belong to this config"
+        )
+
+    def write_off(self, weights: Iterable[str]) -> None:
+        """These weights' faults have been reported, so their other tensors are not also unexpected."""
+        self._faulty_modules.update(module_of(weight) for weight in weights)
+
+    def leftovers(self, ignored: Sequence[str], problems: Problems, reason: str) -> list[Lazy]:
+        """Report tensors that nothing claimed and no pattern ignores. Returns checks for those that must be zero."""
+        if len(self.claimed) == len(self.tensors):
+            return []
+        checks = []
+        is_ignored = re.compile("|".join(ignored) or "(?!)").search
+        for name, tensor in self.tensors.items():
+            if name in self.claimed or is_ignored(name) or name.rpartition(".")[0] in self._faulty_modules:
+                continue
+            error = CheckpointError(f"{name} in {self.checkpoint.name} is unexpected: {reason}")
+            if name in self.zeros_allowed:
+                checks.append(_all_zeros(Lazy.stored(tensor), error.problems[0]))
+            else:
+                problems.add(error)
+        return checks
+
+
+def _all_zeros(value: Lazy, problem: str) -> Lazy:
+    def verify(tensor: torch.Tensor) -> None:
+        if tensor.any():
+            raise CheckpointError(problem)
+
+    return check("is zero", [value], verify)

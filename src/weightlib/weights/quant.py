@@ -1,0 +1,214 @@
+"""The root of the quantized variants, and the config that selects one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from typing import Any, ClassVar
+
+import torch
+
+from weightlib.checkpoint import Checkpoint
+from weightlib.errors import CheckpointError, Problems, QuantError, did_you_mean
+from weightlib.planning.geometry import Along, cell_shape, following
+from weightlib.planning.lazy import Lazy, Shape, stack
+from weightlib.planning.steps import check
+from weightlib.plugins import load_plugins
+from weightlib.weights.contents import Component, Packed, Plain, QuantFormat, is_ordinary_float
+from weightlib.weights.module import Leaf, Variant, WeightModule, subclasses
+from weightlib.weights.stored import StoredModule, matches
+
+
+class QuantConfig(Mapping[str, Any]):
+    """A `quantization_config`, as in config.json: `QuantConfig(quant_method="gptq", bits=4, group_size=128)`."""
+
+    def __init__(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        self._settings = {**(settings or {}), **more}
+        method = self._settings.get("quant_method")
+        if not isinstance(method, str):
+            raise QuantError(f"the quantization_config has no quant_method; add one of: {_known_methods()}")
+        self.method = str(getattr(method, "value", method)).lower()
+
+    @classmethod
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "QuantConfig | None":
+        """The checkpoint's own config, or `None` if it is not quantized."""
+        load_plugins()
+        stated = checkpoint.config.quantization_config if checkpoint.config else None
+        for variant in subclasses(QuantWeight):
+            stated = variant.complete_config(stated, checkpoint)
+        return cls(stated) if stated else None
+
+    def __getitem__(self, key: str) -> Any:
+        return self._settings[key]
+
+    def __iter__(self) -> Any:
+        return iter(self._settings)
+
+    def __len__(self) -> int:
+        return len(self._settings)
+
+    def __repr__(self) -> str:
+        return f"QuantConfig({self._settings})"
+
+
+@dataclass(frozen=True)
+class QuantizeTo:
+    """Selects the variant that carries out the `quantize` option."""
+
+    scheme: str
+
+
+class QuantWeight(Variant):
+    """A weight that may be stored quantized. A subclass names its `methods` and describes a module's `format`."""
+
+    #: The `quant_method` values that it reads.
+    methods: ClassVar[tuple[str, ...]] = ()
+    #: What its packed weight may be called, other than `weight`.
+    packed_names: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def support(cls, quant: Any, info: Leaf) -> bool:
+        return isinstance(quant, QuantConfig) and quant.method in cls.methods and info.declaration.is_matrix
+
+    @classmethod
+    def can_wrap(cls, info: Leaf) -> bool:
+        return not is_quantized(info)
+
+    @classmethod
+    def complete_config(
+        cls, stated: Mapping[str, Any] | None, checkpoint: Checkpoint
+    ) -> Mapping[str, Any] | None:
+        """A chance to find this format's settings where its producer left them outside config.json."""
+        return stated
+
+    @property
+    def stored_as(self) -> tuple[str, ...]:
+        return (*self.packed_names, *self.info.stored_as)
+
+    def format(self, stored: StoredModule) -> QuantFormat | None:
+        """How this module is quantized, judged by the tensors present; `None` if it is a plain weight."""
+        return None
+
+    def read(self, stored: StoredModule) -> Plain | Packed:
+        found = self.format(stored)
+        if found is None:
+            return self.info.read(stored)
+        packed = _read_packed(stored, found)
+        if not (stored.options.dequantize or stored.options.quantize):
+            return packed
+        model = stored.names.checkpoint.config
+        dtype = model.dtype if model else None
+        return packed.dequantized(dtype if dtype and is_ordinary_float(dtype) else torch.bfloat16)
+
+
+def is_quantized(weight: Leaf) -> bool:
+    return isinstance(weight, QuantWeight) or (isinstance(weight, Variant) and is_quantized(weight.info))
+
+
+def check_known(quant: object, unclaimed: WeightModule) -> None:
+    """Refuse a quantization method that no variant reads."""
+    if not isinstance(quant, QuantConfig):
+        return
+    known = {method for variant in subclasses(QuantWeight) for method in variant.methods}
+    matrices = (
+        leaf for leaf in unclaimed.get_components() if leaf.declaration.is_matrix and not is_quantized(leaf)
+    )
+    if quant.method not in known and any(matrices):
+        raise QuantError(
+            f"unknown quantization format {quant.method!r}{did_you_mean(quant.method, known)}. "
+            f"Known formats: {_known_methods()}. A plugin can add one by subclassing QuantWeight"
+        )
+
+
+def _known_methods() -> str:
+    load_plugins()
+    return ", ".join(sorted({method for variant in subclasses(QuantWeight) for method in variant.methods}))
+
+
+def _read_packed(stored: StoredModule, found: QuantFormat) -> Packed:
+    problems = Problems()
+    raw: dict[str, Lazy | None] = {}
+    for component in found.components:
+        with problems.collect():
+            raw[component.name] = (
+                component.source(stored) if component.source else _required(stored, component)
+            )
+    problems.raise_any()
+    if found.keeps_axis_order and stored.info.transposed:
+        for component in found.components:
+            value = raw[component.name]
+            if value is not None and len(component.geometry) == len(value.shape) - stored.is_stack == 2:
+                raw[component.name] = value.transposed()
+
+    shape = _logical_shape(stored, found.components[0], raw[found.components[0].name])
+    batch = shape[:-2]
+    tensors: dict[str, Lazy] = {}
+    stored_shapes: dict[str, Shape] = {}
+    checks: list[Lazy] = []
+    for component in found.components:
+        if (value := raw[component.name]) is None:
+            continue
+        with problems.collect():
+            if component.derive:
+                checks.append(_check_derived(stored, component, value, component.derive(shape[-2:]), batch))
+                continue
+            tensors[component.name] = _in_geometry(stored, component, value, shape)
+            if tensors[component.name].shape != value.shape:
+                stored_shapes[component.name] = value.shape[len(batch) :]
+    problems.raise_any()
+    return Packed(found, shape, tensors, tuple(checks), stored_shapes)
+
+
+def _required(stored: StoredModule, component: Component) -> Lazy:
+    value = stored.require(component.name)
+    if value.dtype not in component.dtypes:
+        allowed = " or ".join(map(str, component.dtypes))
+        raise QuantError(
+            f"{stored.label(component.name)} is stored as {value.dtype}, but its format needs {allowed}: "
+            "check that the quantization_config belongs to these files"
+        )
+    return value
+
+
+def _logical_shape(stored: StoredModule, main: Component, value: Lazy | None) -> Shape:
+    """The declared shape, completed from the packed weight's."""
+    sizes = list(stored.shape or [None] * (2 + stored.is_stack))
+    if value is not None and not main.flat and len(value.shape) == len(main.geometry) + stored.is_stack:
+        for position, along in following(main.geometry):
+            sizes[along.axis] = sizes[along.axis] or value.shape[position] * along.elements // along.cells
+        sizes[0] = sizes[0] or value.shape[0]
+    shape = tuple(size for size in sizes if size is not None)
+    if len(shape) != len(sizes):
+        raise QuantError(f"the shape of {stored.label()} is not known: declare its sizes in `split`")
+    return shape
+
+
+def _in_geometry(stored: StoredModule, component: Component, value: Lazy, shape: Shape) -> Lazy:
+    """`value` in the shape of its geometry. Only reshapes that cannot be misread are made."""
+    batch, cells = shape[:-2], cell_shape(component.geometry, shape)
+    if value.shape == batch + cells:
+        return value
+    if batch and not cells and value.shape in ((), (1,)):
+        return stack([value.reshaped(())] * batch[0])
+    own = value.shape[len(batch) :]
+    is_vector = sum(isinstance(axis, Along) for axis in component.geometry) <= 1
+    is_flat = len(own) <= 2 and all(size == 1 for size in own[1:]) and prod(own) == prod(cells)
+    if matches(value.shape[: len(batch)], batch) and is_flat and (is_vector or component.flat):
+        return value.reshaped(batch + cells)
+    raise stored.misshapen(component.name, value.shape, batch + cells)
+
+
+def _check_derived(
+    stored: StoredModule, component: Component, value: Lazy, expected: torch.Tensor, batch: Shape
+) -> Lazy:
+    if value.shape != (wanted := (*batch, *expected.shape)):
+        raise stored.misshapen(component.name, value.shape, wanted)
+    name = stored.names.companion(stored.template, component.name)
+
+    def verify(tensor: torch.Tensor) -> None:
+        if not torch.equal(tensor.to(expected.dtype), expected):
+            raise CheckpointError(
+                f"{name} does not hold what the config implies: "
+                "check that the quantization_config, and its act-order setting above all, belongs to these files"
+            )
+
+    return check(f"check {component.name}", [value], verify, batch)

@@ -1,0 +1,32 @@
+"""Loading one declaration by itself, without a family."""
+
+import torch
+
+from weightlib.checkpoint import Source, open_checkpoint
+from weightlib.options import LoadConfig, resolve_options
+from weightlib.runtime.executor import Executor
+from weightlib.weights.adapter import open_adapters
+from weightlib.weights.blueprint import PostProcess
+from weightlib.weights.module import WeightModule
+from weightlib.weights.names import Names
+from weightlib.weights.planner import Planner
+
+
+def declared_options(config: LoadConfig | None, device: torch.device | str | None) -> LoadConfig:
+    """A declaration names and fuses its own outputs, whatever the layout option says."""
+    return resolve_options(config, {"layout": "fused"} | ({} if device is None else {"device": device}))
+
+
+def load_declared(
+    weight: WeightModule,
+    source: Source,
+    layer: int | None,
+    device: torch.device | str | None,
+    config: LoadConfig | None,
+    post_process: PostProcess | None,
+) -> dict[str, torch.Tensor]:
+    options = declared_options(config, device)
+    names = Names(open_checkpoint(source, revision=options.revision))
+    planner = Planner(names, options, open_adapters(options.lora))
+    planner.add(weight, layer)
+    return planner.finish().run(Executor(options.reader), post_process).tensors

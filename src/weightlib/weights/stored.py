@@ -1,0 +1,202 @@
+"""A declared tensor as one checkpoint holds it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from weightlib.checkpoint import StoredTensor
+from weightlib.errors import CheckpointError
+from weightlib.options import LoadConfig
+from weightlib.planning.geometry import elementwise
+from weightlib.planning.lazy import Lazy, Shape, Stack, concat
+from weightlib.planning.steps import Box, Operand, Result, Step
+from weightlib.runtime.executor import Executor
+from weightlib.splits import Dim, Experts
+from weightlib.splits.fused import Axis
+from weightlib.weights.atomic import CkptWeightInfo
+from weightlib.weights.names import EXPERT, Names
+
+
+class UnevenExperts(Exception):
+    """The experts are not all stored alike, so each must be read on its own."""
+
+
+@dataclass(frozen=True)
+class StoredModule:
+    """The tensors under one `CkptWeightInfo`: a weight, and the components that may stand in for it.
+
+    Experts that are stored one by one appear as a stack, so variants need not tell the two apart.
+    """
+
+    names: Names
+    options: LoadConfig
+    info: CkptWeightInfo
+    #: The float weight's name, whether or not it is stored. It holds `{expert_id}` if `experts` is set.
+    template: str
+    #: How each logical axis is split. `None` if the declaration does not say.
+    axes: tuple[Axis, ...] | None
+    #: The name of its rows within the fused weight, unless they hold several segments.
+    segment: str = ""
+    #: The experts covered, where they are stored one by one.
+    experts: range | None = None
+    #: The tied tensor that is read in place of an absent one.
+    borrowed_from: str | None = None
+
+    @cached_property
+    def shape(self) -> tuple[int | None, ...] | None:
+        """The declared logical shape, with `None` for sizes that are left to the checkpoint."""
+        if self.axes is None:
+            return None
+        sizes = tuple(axis.size if isinstance(axis, Dim) else axis.extent for axis in self.axes)
+        return sizes if self.experts is None else (len(self.experts), *sizes[1:])
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether there is a leading expert axis."""
+        return self.experts is not None or bool(self.axes and isinstance(self.axes[0], Experts))
+
+    def own_names(self, component: str = "weight") -> list[str]:
+        """The component's name, or its name for each expert, whether or not it is stored."""
+        return self._expand(self.names.companion(self.template, component))
+
+    def label(self, component: str = "weight") -> str:
+        """A name to use in messages."""
+        name = self.names.companion(self.borrowed_from or self.template, component)
+        return name if self.experts is None else name.replace(EXPERT, str(self.experts[0]))
+
+    def header(self, component: str = "weight") -> StoredTensor | None:
+        """The component's dtype and shape (the first expert's), or `None` if it is not stored."""
+        return self.names.tensors.get(self.label(component))
+
+    def has(self, component: str) -> bool:
+        return self.header(component) is not None
+
+    def require(self, component: str) -> Lazy:
+        """The component as stored, which now counts as used."""
+        if self.experts is None:
+            return self._single(self.label(component))
+        names = self.own_names(component)
+        found = list(map(self.names.tensors.get, names))
+        first = found[0]
+        if len(names) == 1:
+            return self._single(names[0]).unsqueeze(0)
+        if first is None or self.names.checkpoint.pieces:
+            raise UnevenExperts
+        dtype, shape = first.dtype, first.shape
+        alike = [t for t in found if t is not None and t.shape == shape and t.dtype is dtype]
+        if len(alike) != len(names):
+            raise UnevenExperts
+        self.names.claimed.update(names)
+        return Lazy.whole(Stack(alike), (len(names), *shape), dtype)
+
+    def pieces(self) -> list[Lazy]:
+        """The weight's piece in each file that has one."""
+        name = self.label()
+        if name not in self.names.checkpoint.pieces:
+            return [self._single(name)]
+        self.names.claimed.add(name)
+        return [Lazy.stored(piece) for piece in self.names.checkpoint.pieces[name]]
+
+    def read_now(self, component: str) -> torch.Tensor:
+        """A component's data, for a format that keeps its own description in a small tensor."""
+        return Executor().tensors([self.require(component)], torch.device("cpu"))[0]
+
+    def allow_zeros(self, component: str) -> None:
+        """Accept this tensor even if no declaration uses it, provided that it is all zeros."""
+        if self.has(component):
+            self.names.zeros_allowed.update(self.own_names(component))
+
+    def oriented(self, values: Lazy) -> Lazy:
+        """Float values in stored order, checked against the declared shape and turned to [out, in]."""
+        expected = self.shape
+        if expected == () and values.shape == (1,):
+            return values
+        if self.info.transposed and expected is not None:
+            expected = (*expected[:-2], expected[-1], expected[-2])
+        if expected is not None and not matches(values.shape, expected):
+            raise self.misshapen("weight", values.shape, expected)
+        if self.info.transposed and len(values.shape) < 2:
+            raise self.misshapen("weight", values.shape, (None, None))
+        return values.transposed() if self.info.transposed else values
+
+    def misshapen(self, component: str, found: Shape, expected: Sequence[int | None]) -> CheckpointError:
+        """Both shapes include the expert axis, if there is one."""
+        skip = self.experts is not None
+        wanted = ", ".join("any" if size is None else str(size) for size in expected[skip:])
+        return CheckpointError(
+            f"{self.label(component)} has shape {list(found[skip:])}, but the config implies [{wanted}]: "
+            "check that the config belongs to these files, and that they are not already cut for some ranks"
+        )
+
+    def each_expert(self) -> list["StoredModule"]:
+        return [replace(self, experts=range(expert, expert + 1)) for expert in self.experts or ()]
+
+    def _expand(self, template: str) -> list[str]:
+        if self.experts is None:
+            return [template]
+        before, _, after = template.partition(EXPERT)
+        return [f"{before}{expert}{after}" for expert in self.experts]
+
+    def _single(self, name: str) -> Lazy:
+        if name not in self.names.tensors:
+            raise self.names.missing(name)
+        self.names.claimed.add(name)
+        pieces = self.names.checkpoint.pieces.get(name)
+        if pieces is None:
+            return Lazy.stored(self.names.tensors[name])
+        if not self.info.in_pieces:
+            files = " and ".join(str(getattr(piece.storage, "name", "memory")) for piece in pieces)
+            raise CheckpointError(
+                f"{name} is a duplicate: it is in {files}, and no index says which to use. "
+                "Remove the stale file, or pass the wanted file or index as the source"
+            )
+        return self._joined(name, [Lazy.stored(piece) for piece in pieces])
+
+    def _joined(self, name: str, pieces: list[Lazy]) -> Lazy:
+        """Equal pieces can make up the declared shape in only one way, so this is no guess."""
+        shape = pieces[0].shape
+        expected = (self.shape or ())[self.experts is not None :]
+        if self.info.transposed:
+            expected = expected[::-1]
+        if len(shape) == len(expected) and None not in expected and all(p.shape == shape for p in pieces):
+            if shape == expected:
+                return all_equal(
+                    pieces, f"the copies of {name} in different files differ: use the files of one model"
+                )
+            for axis in range(len(shape)):
+                if (joined := concat(pieces, axis)).shape == expected:
+                    return joined
+        raise CheckpointError(
+            f"the pieces of {name}, of shapes {[list(piece.shape) for piece in pieces]}, "
+            f"do not make up {list(expected)}: check that every file of the model is there"
+        )
+
+
+def matches(shape: Shape, expected: Sequence[int | None]) -> bool:
+    return len(shape) == len(expected) and all(e in (None, s) for s, e in zip(shape, expected, strict=True))
+
+
+def all_equal(values: Sequence[Lazy], problem: str) -> Lazy:
+    """The first of `values`. Reading it raises `problem` unless they are all the same."""
+    first = values[0]
+    if len(values) == 1:
+        return first
+    if any(value.shape != first.shape or value.dtype != first.dtype for value in values):
+        raise CheckpointError(problem)
+
+    def compare(_: Box, tensor: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        if not all(same_bits(tensor, other) for other in others):
+            raise CheckpointError(problem)
+        return tensor
+
+    geometry = elementwise(len(first.shape))
+    operands = [Operand(value, geometry) for value in values]
+    return Step("compare", first.shape, operands, [Result(first.dtype, geometry)], compare).outputs()[0]
+
+
+def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    return torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
