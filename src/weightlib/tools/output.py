@@ -1,0 +1,224 @@
+"""A folder that several processes write with no lock, and that is whole exactly when it has its manifest.
+
+Files are written in a work folder, synced and renamed. Each then gets a receipt, by which a rerun skips it and
+by which the last process to finish knows that it is the last.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+
+from weightlib.checkpoint import read_json_file
+from weightlib.errors import ConfigError, WeightlibError
+from weightlib.loading.manifest import CHECKSUMS, INCOMPLETE, SHARDS, FileRecord, Job, Manifest
+from weightlib.runtime.memory import bytes_of
+
+WORK = ".weightlib-work"
+_HARMLESS = {WORK, "lost+found", ".DS_Store"}
+
+log = logging.getLogger(__name__)
+
+
+class WriteError(WeightlibError):
+    """Writing or uploading failed."""
+
+
+class OutputFolder:
+    def __init__(self, path: str | os.PathLike[str], job: Job, filenames: Sequence[str]) -> None:
+        if "://" in str(path) or not str(path):
+            raise ConfigError("the output must be a local folder: write there, then copy or publish it")
+        self.path = Path(os.path.expanduser(path))
+        # As it will read back: JSON has no tuples, and only strings as keys.
+        self._job = Job.model_validate_json(job.model_dump_json())
+        self._digest = hashlib.sha256(json.dumps(self._job.model_dump(), sort_keys=True).encode()).hexdigest()
+        self._filenames = filenames
+        self._work = self.path / WORK
+
+    def claim(self, overwrite: bool = False, alone: bool = True) -> None:
+        """Take the folder, or refuse it. Unless `alone`, other processes may be doing the same job."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            present = set(os.listdir(self.path)) - _HARMLESS
+            name, earlier = self._earlier()
+            if earlier is None or earlier.job is None:
+                if present:
+                    raise ConfigError(
+                        f"{self.path} holds files that weightlib did not write, such as {min(present)}: "
+                        "choose a new or empty folder"
+                    )
+            elif earlier.job == self._job and (name == INCOMPLETE or self._intact(earlier)):
+                if not (overwrite and alone and name != INCOMPLETE):
+                    return
+                self._clear(earlier, present)
+            elif alone and (overwrite or earlier.job == self._job):
+                self._clear(earlier, present)
+            else:
+                raise ConfigError(
+                    f"{self.path} holds the output of {_difference(earlier.job, self._job)}: "
+                    "choose another folder, or pass overwrite (--overwrite) in a single process"
+                )
+            self._mark(self._filenames, self._job)
+
+    def is_written(self, filename: str) -> bool:
+        return self._receipt(filename) is not None or self._is_finished()
+
+    def write(self, filename: str, chunks: Iterable[bytes | torch.Tensor], hole: int = 0) -> None:
+        """Write a file from its pieces, unless an earlier run did. `hole` adds zeros that take no space."""
+        if self.is_written(filename):
+            log.info("%s is already written", filename)
+            return
+        started = time.perf_counter()
+        target = self.path / filename
+        with writing(target):
+            self._drop_partial(filename)
+            with replacing(target, self._work) as file:
+                digest = _stream(file, chunks)
+                file.truncate(size := file.tell() + hole)
+            seconds = round(time.perf_counter() - started, 3)
+            record = FileRecord(size=size, sha256=None if hole else digest, seconds=seconds)
+            receipt = {"job": self._digest, "mtime": target.stat().st_mtime_ns, "file": record.model_dump()}
+            with replacing(self._work / f"{filename}.receipt", self._work) as file:
+                file.write(json.dumps(receipt).encode())
+        log.info("wrote %s: %s bytes in %.2f s", filename, f"{size:,}", seconds)
+
+    def finish(self, name: str, manifest: Callable[[dict[str, FileRecord]], Manifest] | None = None) -> bool:
+        """Write the manifest if every file is there. Returns whether the folder is now complete."""
+        receipts = {filename: self._receipt(filename) for filename in self._filenames}
+        files = {filename: record for filename, record in receipts.items() if record is not None}
+        with writing(self.path / name):
+            if len(files) == len(receipts) and not self._is_finished():
+                contents = manifest(files) if manifest else Manifest(job=self._job, files=files)
+                try:
+                    with replacing(self.path / name, self._work) as file:
+                        file.write(contents.to_bytes())
+                except FileNotFoundError:
+                    # Another process finished first, and took the work folder away.
+                    if not self._is_finished():
+                        raise
+            if not self._is_finished():
+                return False
+            (self.path / INCOMPLETE).unlink(missing_ok=True)
+            shutil.rmtree(self._work, ignore_errors=True)
+        return True
+
+    def _is_finished(self) -> bool:
+        return any((self.path / name).exists() for name in (SHARDS, CHECKSUMS))
+
+    def _earlier(self) -> tuple[str, Manifest | None]:
+        # The manifests come twice, since another process may finish between two looks.
+        for name in (SHARDS, CHECKSUMS, INCOMPLETE, SHARDS, CHECKSUMS):
+            path = self.path / name
+            try:
+                return name, Manifest.parse(read_json_file(path), str(path))
+            except WeightlibError:
+                if path.exists() and name != INCOMPLETE:
+                    return name, Manifest.parse(read_json_file(path), str(path))
+        return "", None
+
+    def _intact(self, manifest: Manifest) -> bool:
+        paths = {self.path / name: record for name, record in manifest.files.items()}
+        return all(path.is_file() and path.stat().st_size == record.size for path, record in paths.items())
+
+    def _mark(self, filenames: Iterable[str], job: Job | None) -> None:
+        marker = Manifest(job=job, files=dict.fromkeys(filenames, FileRecord(size=0, sha256=None)))
+        self._work.mkdir(exist_ok=True)
+        try:
+            with replacing(self.path / INCOMPLETE, self._work) as file:
+                file.write(marker.to_bytes())
+        except FileNotFoundError:
+            if not self._is_finished():
+                raise
+
+    def _clear(self, earlier: Manifest, present: set[str]) -> None:
+        """Remove what an earlier job wrote, and nothing else."""
+        if others := (present - earlier.files.keys()) & set(self._filenames):
+            raise ConfigError(f"{self.path / min(others)} was not written by weightlib: move it away first")
+        shutil.rmtree(self._work, ignore_errors=True)
+        self._mark(earlier.files, earlier.job)
+        for name in (SHARDS, CHECKSUMS, *(present & earlier.files.keys())):
+            (self.path / name).unlink(missing_ok=True)
+
+    def _receipt(self, filename: str) -> FileRecord | None:
+        try:
+            receipt = json.loads((self._work / f"{filename}.receipt").read_bytes())
+            record, found = FileRecord(**receipt["file"]), (self.path / filename).stat()
+            expected = (receipt["job"], receipt["mtime"], record.size)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None  # The file is simply written again.
+        return record if expected == (self._digest, found.st_mtime_ns, found.st_size) else None
+
+    def _drop_partial(self, filename: str) -> None:
+        """Free the space that a killed writer left in use."""
+        self._work.mkdir(exist_ok=True)
+        for path in self._work.glob("*.partial"):
+            if path.name.startswith(f".{filename}."):
+                path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError(
+            f"cannot write {path}: {error.strerror or error}. Put that right and run the same command again"
+        ) from error
+
+
+@contextlib.contextmanager
+def replacing(path: Path, work: Path) -> Iterator[BinaryIO]:
+    """A file that takes the name `path` only once it is whole and on disk."""
+    temporary = work / f".{path.name}.{uuid.uuid4().hex[:12]}.partial"
+    try:
+        with open(temporary, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    # Windows and some network file systems cannot sync a folder.
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _stream(file: BinaryIO, chunks: Iterable[bytes | torch.Tensor]) -> str:
+    """Write and hash each chunk while the next is being made. Returns the SHA-256."""
+    digest = hashlib.sha256()
+
+    def consume(sink: Callable[[bytes | memoryview], object], chunk: bytes | torch.Tensor) -> None:
+        sink(chunk if isinstance(chunk, bytes) else bytes_of(chunk))
+
+    with ThreadPoolExecutor(2, thread_name_prefix="weightlib-write") as pool:
+        running: list[Future[None]] = []
+        for chunk in chunks:
+            for future in running:
+                future.result()
+            running = [pool.submit(consume, sink, chunk) for sink in (file.write, digest.update)]
+        for future in running:
+            future.result()
+    return digest.hexdigest()
+
+
+def _difference(earlier: Job, job: Job) -> str:
+    if earlier.tool != job.tool:
+        return earlier.tool
+    for key in sorted(earlier.options.keys() | job.options.keys()):
+        if (value := earlier.options.get(key)) != job.options.get(key):
+            return f"a run with {key}={value!r}, not {job.options.get(key)!r}"
+    return "a run that has since been damaged" if earlier == job else "another source, or another version of it"
