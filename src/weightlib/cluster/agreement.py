@@ -1,0 +1,136 @@
+"""Checks that ranks have the same files and options, before any of them trusts another's bytes."""
+
+import contextlib
+import hashlib
+import json
+import random
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from weightlib.checkpoint import Checkpoint, Storage, StoredTensor
+from weightlib.checkpoint.folder import read_bytes
+from weightlib.checkpoint.local import LocalFile
+from weightlib.cluster.channel import Channel
+from weightlib.errors import AdapterError, CheckpointError, ConfigError, WeightlibError
+from weightlib.options import LoadConfig
+from weightlib.runtime.handles import Handles
+from weightlib.runtime.workers import run_in_threads
+
+#: A rank's own affair, or compared by what they lead to.
+_FREE_OPTIONS = {"device", "reader", "progress", "lora", "revision"}
+_SAMPLED_TENSORS = 256
+_SAMPLE_BYTES = 64
+_SAMPLING_THREADS = 16
+
+
+class Adapter(NamedTuple):
+    files: Checkpoint
+    #: Whatever else decides what the adapter does, such as its config and weight, as JSON values.
+    settings: object
+
+
+class _Subject(NamedTuple):
+    label: str
+    checkpoint: Checkpoint
+    settings: object
+    error: type[WeightlibError]
+
+
+def agree(channel: Channel, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter]) -> list[Storage]:
+    """Collective. Returns the files that all ranks have, in an order that they share."""
+    stated = options.model_dump(mode="json", exclude=_FREE_OPTIONS)
+    stated = {name: value for name, value in stated.items() if not name.endswith("_rank")}
+    everyones = channel.gather_json("agree on options", stated | {"the number of adapters": len(adapters)})
+    if differences := list(_option_differences(channel, everyones)):
+        raise channel.refuse(ConfigError(*differences))
+
+    config = checkpoint.config.raw if checkpoint.config else {}
+    # transformers notes the path that it loaded from under such a key.
+    config = {key: value for key, value in config.items() if not key.startswith("_")}
+    subjects = [_Subject("checkpoint", checkpoint, config, CheckpointError)]
+    subjects += [_Subject("adapter", files, settings, AdapterError) for files, settings in adapters]
+    for subject in subjects:
+        _agree_on(channel, subject)
+    return [file for subject in subjects for file in subject.checkpoint.files]
+
+
+def _option_differences(channel: Channel, everyones: Sequence[Mapping[str, object]]) -> Iterator[str]:
+    for name in everyones[0]:
+        camps = _camps([json.dumps(options.get(name), sort_keys=True) for options in everyones])
+        if len(camps) > 1:
+            values = "; ".join(f"{value} on {channel.name(ranks)}" for value, ranks in camps.items())
+            yield f"the ranks disagree on {name}: {values}. Give every rank of the group the same options"
+
+
+def _agree_on(channel: Channel, subject: _Subject) -> None:
+    checkpoint = subject.checkpoint
+    places = {id(file): n for n, file in enumerate(checkpoint.files)}
+    tensors = [checkpoint[name] for name in sorted(checkpoint)]
+    facts = {
+        "revision": checkpoint.revision,
+        "config": subject.settings,
+        "tensor names, shapes or dtypes": [(t.name, t.shape, str(t.dtype)) for t in tensors],
+        "files": [
+            [file.size for file in checkpoint.files],
+            [(places.get(id(t.storage)), t.offset, t.strides) for t in tensors if isinstance(t.storage, Storage)],
+        ],
+    }
+    names, identities = zip(*channel.gather_json("locate", [checkpoint.name, _identity(checkpoint)]), strict=True)
+    _compare(channel, subject, names, facts)
+    # Two steps of one training run have the same headers, and mixing them would go unnoticed.
+    if checkpoint.files and (None in identities or len(set(identities)) > 1):
+        _compare(channel, subject, names, {"values": _sample(tensors)})
+
+
+def _compare(channel: Channel, subject: _Subject, names: Sequence[str], facts: Mapping[str, object]) -> None:
+    everyones = channel.gather_json("compare", {what: _digest(fact) for what, fact in facts.items()})
+    for what in facts:
+        camps = _camps([digests[what] for digests in everyones]).values()
+        if len(camps) > 1:
+            sides = "; ".join(f"{names[ranks[0]]} on {channel.name(ranks)}" for ranks in camps)
+            raise channel.refuse(
+                subject.error(
+                    f"the ranks' {subject.label}s differ in their {what}: {sides}. "
+                    f"Give every rank of the group the same {subject.label}, and do not write to it meanwhile"
+                )
+            )
+
+
+def _identity(checkpoint: Checkpoint) -> str | None:
+    """Equal on two ranks only if they have the very same files. `None` if there is no telling."""
+    if checkpoint.revision is not None:
+        return _digest([checkpoint.revision, checkpoint.filenames])
+    local = [(file.path, file.identity) for file in checkpoint.files if isinstance(file, LocalFile)]
+    return _digest(local) if len(local) == len(checkpoint.files) else None
+
+
+def _sample(tensors: Sequence[StoredTensor]) -> dict[str, str]:
+    """A few bytes from the middle of many tensors."""
+    stored = [t for t in tensors if isinstance(t.storage, Storage) and t.nbytes]
+    chosen = random.Random(0).sample(stored, min(len(stored), _SAMPLED_TENSORS))
+    samples: dict[str, str] = {}
+
+    def read(tensor: StoredTensor) -> None:
+        assert isinstance(tensor.storage, Storage)
+        # A strided tensor may repeat its elements, and so take less room than `nbytes`.
+        size = tensor.nbytes if tensor.strides is None else tensor.dtype.itemsize
+        count = min(size, _SAMPLE_BYTES)
+        with handles.of(tensor.storage) as handle:
+            samples[tensor.name] = read_bytes(handle, tensor.offset + (size - count) // 2, count).hex()
+
+    with contextlib.closing(Handles()) as handles:
+        run_in_threads(read, chosen, _SAMPLING_THREADS)
+    return samples
+
+
+def _camps(values: Sequence[str]) -> dict[str, list[int]]:
+    """The ranks that hold each value."""
+    camps = defaultdict(list)
+    for rank, value in enumerate(values):
+        camps[value].append(rank)
+    return camps
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()

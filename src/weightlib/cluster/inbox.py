@@ -1,0 +1,170 @@
+"""The receiving side: what a rank's tasks wait for, and where it goes when it arrives."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+
+from weightlib.checkpoint import StoredTensor
+from weightlib.cluster.patterns import Addresses, Pattern
+from weightlib.cluster.schedule import Schedule, Spans
+from weightlib.planning.lazy import Shape
+from weightlib.planning.views import Copy, View, row_major
+from weightlib.runtime.memory import allocate
+from weightlib.runtime.tasks import CopyTask, Task, Transfer
+
+#: A round, and the bytes wanted in it.
+Request: TypeAlias = tuple[int, Pattern]
+
+_DUE_STEPS = 1 << 30
+
+
+@dataclass(slots=True)
+class _Parcel:
+    """The packed bytes of one view."""
+
+    pattern: Pattern
+    strides: Shape
+    due: int
+    users: int = 0
+    #: The round that completes it, or `None` if this rank reads the view for itself.
+    arrival: int | None = None
+    data: torch.Tensor | None = None
+
+
+class _Delivery(NamedTuple):
+    sender: int
+    parcel: _Parcel
+    offset: int
+    nbytes: int
+
+
+class _Served(NamedTuple):
+    """A task that takes some of its views from memory."""
+
+    task: Task
+    parcels: dict[object, tuple[torch.Tensor, Shape]]
+
+    @property
+    def nbytes(self) -> int:
+        return self.task.nbytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self.task.scratch_bytes
+
+    def views(self, tiled: bool = True) -> Iterator[View]:
+        return self.task.views(tiled)
+
+    def run(self, transfer: Transfer) -> None:
+        def serve(copy: Copy) -> None:
+            view, target = copy
+            if found := self.parcels.get(view.key):
+                data = found[0].view(view.tensor.dtype)
+                held = StoredTensor(view.tensor.name, data.dtype, (len(data),), data)
+                view = View(held, 0, view.shape, found[1])
+            transfer(Copy(view, target))
+
+        self.task.run(serve)
+        self.parcels.clear()
+
+
+class Inbox:
+    """Holds each view's bytes from their arrival until the last task that needs them has been handed out."""
+
+    def __init__(self, tasks: Sequence[Task], addresses: Addresses) -> None:
+        self._parcels: dict[object, _Parcel] = {}
+        self._needs: list[tuple[Task, list[object]]] = []
+        self._deliveries: dict[int, list[_Delivery]] = defaultdict(list)
+        self._ready: dict[int, list[tuple[Task, list[object]]]] = defaultdict(list)
+        self.nbytes = sum(task.nbytes for task in tasks)
+        done = 0
+        for task in tasks:
+            keys: list[object] = []
+            for view in task.views():
+                key = view.key
+                if key not in self._parcels and (packed := addresses.pattern_of(view)):
+                    self._parcels[key] = _Parcel(*packed, due=done * _DUE_STEPS // max(self.nbytes, 1))
+                if key in self._parcels:
+                    self._parcels[key].users += 1
+                    keys.append(key)
+            self._needs.append((task, keys))
+            done += task.nbytes
+
+    def spans(self) -> Spans:
+        """A view with several users is listed twice, so that the schedule has it read once and kept."""
+        rows = [
+            (parcel.pattern.start, parcel.pattern.stop, parcel.due)
+            for parcel in self._parcels.values()
+            for _ in range(min(parcel.users, 2))
+        ]
+        return np.array(rows, dtype=np.int64).reshape(-1, 3)
+
+    def order(self, schedule: Schedule, ranks: int) -> list[list[Request]]:
+        """What to ask of each rank. It answers in the same order."""
+        requests: list[list[Request]] = [[] for _ in range(ranks)]
+        for parcel in self._parcels.values():
+            offset = 0
+            for start, stop, reader, round_ in schedule.overlapping(parcel.pattern.start, parcel.pattern.stop):
+                parts = list(parcel.pattern.clipped(start, stop))
+                if nbytes := sum(part.nbytes for part in parts):
+                    requests[reader] += [(round_, part) for part in parts]
+                    self._deliveries[round_].append(_Delivery(reader, parcel, offset, nbytes))
+                    parcel.arrival = max(parcel.arrival or 0, round_)
+                    offset += nbytes
+        for deliveries in self._deliveries.values():
+            deliveries.sort(key=lambda delivery: delivery.sender)
+        return requests
+
+    def line_up(self, rounds: int, device: torch.device) -> None:
+        """Give each task its round. Those that wait for nothing are spread evenly, to overlap the exchange."""
+        done = 0
+        for task, keys in self._needs:
+            arrivals = {key: arrival for key in keys if (arrival := self._parcels[key].arrival) is not None}
+            if not arrivals:
+                self._ready[done * rounds // (self.nbytes + 1)].append((task, []))
+            elif not self._receive_in_place(task, self._parcels[keys[0]], device):
+                self._ready[max(arrivals.values())].append((task, [key for key in keys if key in arrivals]))
+            done += task.nbytes
+
+    def sizes(self, round_: int, ranks: int) -> list[int]:
+        sizes = [0] * ranks
+        for delivery in self._deliveries[round_]:
+            sizes[delivery.sender] += delivery.nbytes
+        return sizes
+
+    def unpack(self, round_: int, incoming: torch.Tensor) -> None:
+        position = 0
+        with torch.inference_mode():
+            for _, parcel, offset, nbytes in self._deliveries.pop(round_, []):
+                if parcel.data is None:
+                    parcel.data = allocate((parcel.pattern.nbytes,), torch.uint8, incoming.device)
+                parcel.data[offset : offset + nbytes] = incoming[position : position + nbytes]
+                position += nbytes
+
+    def take_ready(self, round_: int) -> Iterator[tuple[Task, int]]:
+        """The tasks that can run after this round, each with the bytes that it holds."""
+        for task, keys in self._ready.pop(round_, []):
+            held: dict[object, tuple[torch.Tensor, Shape]] = {}
+            for key in keys:
+                parcel = self._parcels[key]
+                assert parcel.data is not None
+                held[key] = parcel.data, parcel.strides
+                parcel.users -= 1
+                if not parcel.users:
+                    parcel.data = None
+            yield _Served(task, held) if held else task, sum(len(data) for data, _ in held.values())
+
+    def _receive_in_place(self, task: Task, parcel: _Parcel, device: torch.device) -> bool:
+        """Let a plain copy's bytes be unpacked into its target, which leaves the task nothing to do."""
+        if not isinstance(task, CopyTask) or parcel.users > 1:
+            return False
+        view, target = task.copy
+        packed = parcel.strides == row_major(view.shape) and target.is_contiguous()
+        if not packed or (target.dtype, target.device) != (view.tensor.dtype, device):
+            return False
+        parcel.data = target.as_strided((target.numel(),), (1,)).view(torch.uint8)
+        return True

@@ -1,0 +1,37 @@
+"""The ranks that load together."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from weightlib.checkpoint import Checkpoint, Storage
+from weightlib.cluster.agreement import Adapter, agree
+from weightlib.cluster.channel import Channel
+from weightlib.cluster.executor import CooperativeExecutor
+from weightlib.options import LoadConfig
+from weightlib.runtime.executor import Executor
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class Team:
+    """Every rank of `group` must make the same calls in the same order, unless it fails inside `together`."""
+
+    def __init__(self, group: "ProcessGroup") -> None:
+        self._channel = Channel(group)
+        self._agreed: list[Storage] = []
+
+    def together(self) -> AbstractContextManager[None]:
+        """A block that succeeds on all ranks or raises on all. Blocks nest, and may make collective calls."""
+        return self._channel.together()
+
+    def agree(self, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter] = ()) -> None:
+        """Check that all ranks load the same thing. Only the files agreed on last are read cooperatively."""
+        self._agreed.clear()
+        with self.together():
+            self._agreed += agree(self._channel, checkpoint, options, adapters)
+
+    def executor(self, options: LoadConfig) -> Executor:
+        """An executor whose `run`, and so `fill` and `tensors`, are collective."""
+        return CooperativeExecutor(self._channel, self._agreed, options)
