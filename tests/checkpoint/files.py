@@ -47,27 +47,19 @@ def llama_tensors(seed=0, **overrides):
         shapes |= {f"model.layers.{i}.{name}": shape for name, shape in layer.items()}
     shapes |= {"model.norm": (hidden,), "lm_head": (vocab, hidden)}
     generator = torch.Generator().manual_seed(seed)
-    return {
-        f"{name}.weight": torch.randn(shape, generator=generator).bfloat16() for name, shape in shapes.items()
-    }
+    return {f"{name}.weight": torch.randn(shape, generator=generator).bfloat16() for name, shape in shapes.items()}
 
 
 def write_model(folder, tensors, *, shards=1, config=CONFIG, stem="model", suffix=".safetensors", save=None):
     """Name the files as transformers does. The shards hold runs of `tensors`, in order."""
     folder.mkdir(parents=True, exist_ok=True)
     save = save or (save_file if suffix == ".safetensors" else torch.save)
-    names = (
-        [f"{stem}-{n + 1:05}-of-{shards:05}{suffix}" for n in range(shards)]
-        if shards > 1
-        else [stem + suffix]
-    )
+    names = [f"{stem}-{n + 1:05}-of-{shards:05}{suffix}" for n in range(shards)] if shards > 1 else [stem + suffix]
     weight_map = {name: names[n * shards // len(tensors)] for n, name in enumerate(tensors)}
     for filename in names:
         save({name: tensors[name] for name in tensors if weight_map[name] == filename}, folder / filename)
     if shards > 1:
-        (folder / f"{stem}{suffix}.index.json").write_text(
-            json.dumps({"metadata": {}, "weight_map": weight_map})
-        )
+        (folder / f"{stem}{suffix}.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     if config is not None:
         (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder

@@ -110,16 +110,14 @@ def test_gated_private_missing_and_offline_each_have_a_message(hub, commit, tens
 
 
 @pytest.mark.parametrize("path", ["/revision/", SHARD])
-@pytest.mark.parametrize(
-    "fault", [faults.status(503), faults.status(429), faults.drop_connection, faults.drop_in_body]
-)
+@pytest.mark.parametrize("fault", [faults.status(503), faults.status(429), faults.drop_connection, faults.drop_in_body])
 def test_transient_failures_are_retried(hub, commit, tensors, path, fault):
     hub.inject(fault, path=path, times=2)
     assert_same(read_all(open_checkpoint(REPO)), tensors)
 
 
 @pytest.mark.parametrize(("method", "path"), [("GET", "/tree/"), ("HEAD", SHARD), ("GET", SHARD)])
-def test_what_huggingface_hub_retries_itself(hub, commit, tensors, monkeypatch, method, path):
+def test_listings_and_downloads_are_retried(hub, commit, tensors, monkeypatch, method, path):
     def fail_unless_ranged(request, honest):
         return honest(request) if "Range" in request.headers else faults.Reply(503)
 

@@ -83,9 +83,7 @@ class LoopbackServer:
     def _answer(self, request):
         with self._lock:
             self.requests.append(request)
-            due = next(
-                (f for f in self._faults if f[1] in request.path and f[2] == request.method and f[3]), None
-            )
+            due = next((f for f in self._faults if f[1] in request.path and f[2] == request.method and f[3]), None)
             if due:
                 due[3] -= 1
         return due[0](request, self._dispatch) if due else self._dispatch(request)

@@ -114,9 +114,7 @@ def running_hub(cache, server=None):
             patch.setattr(constants, name, value)
             patch.setenv(name, str(value))
         patch.setattr(constants, "ENDPOINT", hub.url)
-        patch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
+        patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}")
         patch.setattr(hf_api.api, "endpoint", hub.url)
         patch.setenv("HF_ENDPOINT", hub.url)
         patch.delenv("HF_TOKEN", raising=False)

@@ -28,20 +28,14 @@ class S3Server(LoopbackServer):
         self._call("DELETE", f"/{BUCKET}/{path}")
 
     def _call(self, method, path, headers=None, **options):
-        headers = headers or {
-            "Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/20200101/us-east-1/s3/aws4_request"
-        }
+        headers = headers or {"Authorization": f"AWS4-HMAC-SHA256 Credential={KEY}/20200101/us-east-1/s3/aws4_request"}
         return Client(self._app).open(path, method=method, headers=headers, **options)
 
     def _forward(self, request):
         headers = {name: value for name, value in request.headers.items() if name.lower() != "host"}
-        reply = self._call(
-            request.method, request.path, headers, query_string=request.query, data=request.body
-        )
+        reply = self._call(request.method, request.path, headers, query_string=request.query, data=request.body)
         ours = ("date", "server") if request.method == "HEAD" else ("date", "server", "content-length")
-        return Reply(
-            reply.status_code, reply.data, {k.title(): v for k, v in reply.headers if k.lower() not in ours}
-        )
+        return Reply(reply.status_code, reply.data, {k.title(): v for k, v in reply.headers if k.lower() not in ours})
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """A model's config.json, with the sizes that loading needs under one name each."""
 
+import copy
 import os
 from collections.abc import Mapping
 from typing import Any, Protocol, Self
@@ -95,7 +96,7 @@ class ModelConfig(BaseModel):
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any], *, name: str = "the config") -> Self:
         """Read a config in any of its spellings. `name` stands for it in errors."""
-        return cls._normalize(dict(raw), {}, name)
+        return cls._normalize(copy.deepcopy(dict(raw)), {}, name)
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value of `key` in the text config, else at the top level. Null counts as absent."""
@@ -128,7 +129,7 @@ class ModelConfig(BaseModel):
             dtype=_dtype(found["dtype"][1]),
             quantization_config=_quantization(*found["quantization_config"], name),
             raw=raw,
-            **sizes,  # type: ignore[arg-type]
+            **sizes,
         )
         config._defaults, config._name = defaults, name
         return config
@@ -167,9 +168,7 @@ def from_meta_params(params: Mapping[str, Any], *, name: str) -> ModelConfig:
         if not multiple or not isinstance(factor, int | float) or not 0 < factor < 1000:
             raise ConfigError(f"{name}: multiple_of and ffn_dim_multiplier must be positive. Correct them")
         width = -(-int(factor * (8 * dim // 3)) // multiple) * multiple
-    return ModelConfig.from_dict(
-        {**params, "model_type": "meta_llama", "intermediate_size": width}, name=name
-    )
+    return ModelConfig.from_dict({**params, "model_type": "meta_llama", "intermediate_size": width}, name=name)
 
 
 def _sections(raw: Mapping[str, Any]) -> list[Mapping[str, Any]]:

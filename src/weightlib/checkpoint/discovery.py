@@ -12,7 +12,7 @@ from weightlib.errors import CheckpointError, did_you_mean
 _FORMATS = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))  # In order of preference.
 INDEX_SUFFIX = ".index.json"
 WEIGHTS_SUFFIXES = tuple(suffix for suffixes in _FORMATS for suffix in suffixes)
-_ADAPTER = "adapter_model"
+ADAPTER = "adapter_model"
 #: The stems that transformers and diffusers look for.
 _USUAL = re.compile(r"(model|pytorch_model|diffusion_pytorch_model)(-\d+-of-\d+)?\.[a-z]+(\.index\.json)?")
 _VARIANT = re.compile(r"(model|pytorch_model|diffusion_pytorch_model)\.(fp16|bf16|fp32|ema|non_ema)[.-].*")
@@ -29,7 +29,7 @@ class Selection(NamedTuple):
     """The files of one set of weights, in natural order, and the index that lists them, if any."""
 
     filenames: list[str]
-    index: str | None = None
+    index_name: str | None = None
     weight_map: dict[str, str] | None = None
 
 
@@ -41,20 +41,20 @@ def select_file(folder: Folder, filename: str) -> Selection:
 def select_model(folder: Folder) -> Selection:
     present = folder.filenames()
     names = [name for name in present if not _NOT_WEIGHTS.match(name)]
-    if selection := _select(folder, [name for name in names if not name.startswith(_ADAPTER)]):
+    if selection := _select(folder, [name for name in names if not name.startswith(ADAPTER)]):
         return selection
-    if any(name.startswith(_ADAPTER) or name == "adapter_config.json" for name in names):
+    if any(name.startswith(ADAPTER) or name == "adapter_config.json" for name in names):
         raise adapter_is_not_a_model(folder.name)
     raise _no_weights(folder, present)
 
 
 def select_adapter(folder: Folder) -> Selection:
     present = folder.filenames()
-    if selection := _select(folder, [name for name in present if name.startswith(_ADAPTER)]):
+    if selection := _select(folder, [name for name in present if name.startswith(ADAPTER)]):
         return selection
     raise CheckpointError(
-        f"{folder.name} has no {_ADAPTER}.safetensors or {_ADAPTER}.bin"
-        f"{did_you_mean(f'{_ADAPTER}.safetensors', present)}. Pass the folder that PEFT saved the adapter in"
+        f"{folder.name} has no {ADAPTER}.safetensors or {ADAPTER}.bin"
+        f"{did_you_mean(f'{ADAPTER}.safetensors', present)}. Pass the folder that PEFT saved the adapter in"
     )
 
 
@@ -97,15 +97,12 @@ def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selec
     single = [name for name in unlisted if _USUAL.fullmatch(name) and not _SHARD.fullmatch(name)]
     complete = [shards for shards in series if not _missing_shards(shards)]
     if live:
-        rivals = (
-            [str(s.index) for s in live] + single + [_label(s) for s in complete if _USUAL.fullmatch(s[0])]
-        )
+        rivals = [str(s.index_name) for s in live] + single + [_label(s) for s in complete if _USUAL.fullmatch(s[0])]
     else:
         rivals = single + [_label(shards) for shards in series if _USUAL.fullmatch(shards[0])]
     if len(rivals) > 1:
         raise CheckpointError(
-            f"{folder.name} holds {len(rivals)} sets of weights that may differ: {' and '.join(rivals)}. "
-            f"{_PICK_ONE}"
+            f"{folder.name} holds {len(rivals)} sets of weights that may differ: {' and '.join(rivals)}. {_PICK_ONE}"
         )
     if live:
         return live[0]
@@ -115,10 +112,7 @@ def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selec
         return indexed[0]
     if missing := [name for shards in series for name in _missing_shards(shards)]:
         raise CheckpointError(
-            *(
-                f"{folder.path(name)} is missing from the numbered shards. Download it again"
-                for name in missing
-            )
+            *(f"{folder.path(name)} is missing from the numbered shards. Download it again" for name in missing)
         )
     return Selection(files)
 
@@ -171,13 +165,7 @@ def _read_index(folder: Folder, index: str) -> Selection:
 def _inside_folder(entry: str, index: str) -> str:
     parts = re.split(r"[/\\]", entry)
     filename = "/".join(part for part in parts if part not in ("", "."))
-    if (
-        not parts[0]
-        or not filename
-        or ".." in parts
-        or re.match(r"[\w+.-]+:[/\\]|\w:", entry)
-        or "\0" in entry
-    ):
+    if not parts[0] or not filename or ".." in parts or re.match(r"[\w+.-]+:[/\\]|\w:", entry) or "\0" in entry:
         raise CheckpointError(
             f"{index} lists {entry!r}, which is outside its folder. Put the shard beside the index, and list "
             "it by its file name"
@@ -195,9 +183,7 @@ def _no_weights(folder: Folder, present: Collection[str]) -> CheckpointError:
     if any(name.endswith(".gguf") for name in present):
         remedy = "weightlib does not read GGUF, so use the model's safetensors release"
     elif any(name.endswith(".distcp") for name in present):
-        remedy = (
-            "Join the distributed checkpoint with torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
-        )
+        remedy = "Join the distributed checkpoint with torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
     elif any(name.endswith((".incomplete", ".part", ".crdownload", ".aria2")) for name in present):
         remedy = "Finish the download"
     return CheckpointError(

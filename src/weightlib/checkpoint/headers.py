@@ -38,8 +38,6 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
         file = folder.file(filename)
         return Header(file, read_header(file, folder))
 
-    if len(filenames) == 1:
-        return {filenames[0]: read(filenames[0])}
     headers, problems, count = {}, Problems(), 0
     pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib-header")
     try:

@@ -109,18 +109,14 @@ class HubFolder(Folder):
         try:
             # huggingface_hub retries downloads and listings, but not this call.
             info = with_retries(
-                lambda: HfApi().model_info(
-                    self.repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT
-                ),
+                lambda: HfApi().model_info(self.repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT),
                 attempts=3 if known else None,
             )
         except Exception as cause:
             if not known or not is_transient(cause):
                 raise
             self._reachable = False
-            _log.warning(
-                "The Hub did not answer (%s): using %s at cached commit %s", describe(cause), self.repo, known
-            )
+            _log.warning("The Hub did not answer (%s): using %s at cached commit %s", describe(cause), self.repo, known)
             return known
         if not COMMIT.fullmatch(info.sha or ""):
             raise CheckpointError(f"the Hub named no commit for {self.repo}. Check HF_ENDPOINT")
@@ -167,7 +163,7 @@ class HubFile(RangedFile):
         if self.remote or self._local is not None:
             return
         try:
-            local = LocalFile(hf_hub_download(self._repo, self.path_in_repo, revision=self._commit))
+            local = LocalFile(with_retries(self._download))
         except WeightlibError:
             raise
         except Exception as cause:
@@ -199,6 +195,15 @@ class HubFile(RangedFile):
     def explain(self, cause: Exception) -> WeightlibError:
         return _explain(cause, self._repo, self._commit, ReadError, self.name)
 
+    def _download(self) -> str:
+        """huggingface_hub retries its first question and resumes a cut download, but gives up on a 503."""
+        try:
+            return hf_hub_download(self._repo, self.path_in_repo, revision=self._commit)
+        except errors.HfHubHTTPError:
+            raise
+        except Exception as cause:
+            raise self.explain(cause) from None
+
     def _request(self, offset: int, buffer: memoryview) -> None:
         url = hf_hub_url(self._repo, self.path_in_repo, revision=self._commit)
         headers = {
@@ -206,9 +211,7 @@ class HubFile(RangedFile):
             "Range": range_header(offset, len(buffer)),
             "Accept-Encoding": "identity",
         }
-        with get_session().stream(
-            "GET", url, headers=headers, timeout=TIMEOUT, follow_redirects=True
-        ) as reply:
+        with get_session().stream("GET", url, headers=headers, timeout=TIMEOUT, follow_redirects=True) as reply:
             if reply.status_code >= 400:
                 reply.read()
                 hf_raise_for_status(reply)
@@ -235,15 +238,11 @@ def _explain(
     if isinstance(cause, errors.GatedRepoError):
         return CheckpointError(f"{repo} is gated. Request access on its Hub page, then {_LOG_IN}")
     if isinstance(cause, errors.RevisionNotFoundError):
-        return CheckpointError(
-            f"{repo} has no revision {revision!r}. Pass a branch, tag or commit that it has"
-        )
+        return CheckpointError(f"{repo} has no revision {revision!r}. Pass a branch, tag or commit that it has")
     if isinstance(cause, errors.HFValidationError):
         return CheckpointError(no_such_path(repo))
     if isinstance(cause, errors.RepositoryNotFoundError) or (status == 404 and not file):
-        return CheckpointError(
-            f"{repo} was not found on the Hub, or is private. Check the id, or {_LOG_IN}.{as_path}"
-        )
+        return CheckpointError(f"{repo} was not found on the Hub, or is private. Check the id, or {_LOG_IN}.{as_path}")
     if status in (401, 403):
         return CheckpointError(
             f"the Hub refused access to {subject} (HTTP {status}). Check the id and the token's rights: "
@@ -252,9 +251,7 @@ def _explain(
     if constants.HF_HUB_OFFLINE:
         return error(f"{subject} is not in the local cache, and {_OFFLINE}.{as_path}")
     if isinstance(cause, OSError) and (cause.filename or cause.errno in (errno.ENOSPC, errno.EDQUOT)):
-        return error(
-            f"{subject} cannot be written to the cache: {describe(cause)}. Free space, or set HF_HUB_CACHE"
-        )
+        return error(f"{subject} cannot be written to the cache: {describe(cause)}. Free space, or set HF_HUB_CACHE")
     return error(
         f"{subject} is not in the local cache, and the Hub cannot be reached ({describe(cause)}). "
         f"Check the network, the proxy and HF_ENDPOINT.{as_path}"

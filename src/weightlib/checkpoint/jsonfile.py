@@ -35,9 +35,7 @@ def parse_json(data: bytes, name: str, error: type[WeightlibError] = CheckpointE
     return value
 
 
-def read_json_file(
-    path: str | os.PathLike[str], error: type[WeightlibError] = CheckpointError
-) -> dict[str, Any]:
+def read_json_file(path: str | os.PathLike[str], error: type[WeightlibError] = CheckpointError) -> dict[str, Any]:
     """`parse_json` for a local file."""
     try:
         with open(os.path.expanduser(path), "rb") as file:

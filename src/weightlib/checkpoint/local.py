@@ -113,9 +113,7 @@ class LocalFolder(Folder):
             raise CheckpointError(no_such_path(source))
         path = os.path.realpath(path) if os.path.isdir(path) and os.pardir in path else path
         if revision is not None:
-            raise ConfigError(
-                f"revision={revision!r} is for Hub ids, and {source} is a local path. Leave it out"
-            )
+            raise ConfigError(f"revision={revision!r} is for Hub ids, and {source} is a local path. Leave it out")
         if os.path.isdir(path):
             return cls(os.path.abspath(path)), None
         parent, filename = os.path.split(path)

@@ -1,8 +1,9 @@
 """Drops the parts that training wrappers add to tensor names."""
 
+import dataclasses
 import re
-from collections.abc import Iterable
 
+from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError
 
 # torch.compile, FSDP and activation checkpointing wrap any submodule. DDP's `module` is also an ordinary
@@ -15,18 +16,38 @@ def clean_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
 
 
-def wrapped_names(names: Iterable[str], source: str) -> dict[str, str]:
-    """Each name's clean form, or nothing at all in the usual case that every name is clean already."""
-    names = list(names)
-    joined = "\n".join(names)
+def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
+    joined = "\n".join(checkpoint.tensors)
     if "module." not in joined and "_orig_mod." not in joined:
-        return {}
+        return checkpoint
     owners: dict[str, str] = {}
-    for name in names:
+    for name in checkpoint.tensors:
         clean = clean_name(name)
         if owners.setdefault(clean, name) != name:
             raise CheckpointError(
-                f"{source} holds both {owners[clean]!r} and {name!r}, which are one name without their "
-                "wrappers. Save only one of them"
+                f"{checkpoint.name} holds both {owners[clean]!r} and {name!r}, which are one name without "
+                "their wrappers. Save only one of them"
             )
-    return {name: clean for clean, name in owners.items()}
+    return _renamed(checkpoint, {name: clean for clean, name in owners.items()})
+
+
+def without_prefix(checkpoint: Checkpoint, inner: str) -> Checkpoint:
+    """Drop the attribute that a trainer's own module keeps the model in, as in `net.model.layers.0`.
+
+    That is whatever precedes `inner`, provided that every name begins with it.
+    """
+    outer = next((name[: name.index(f".{inner}") + 1] for name in checkpoint if f".{inner}" in name), "")
+    if not outer or not all(name.startswith(outer) for name in checkpoint):
+        return checkpoint
+    return without_wrappers(_renamed(checkpoint, {name: name.removeprefix(outer) for name in checkpoint}))
+
+
+def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> Checkpoint:
+    return dataclasses.replace(
+        checkpoint,
+        tensors={names[old]: tensor._replace(name=names[old]) for old, tensor in checkpoint.tensors.items()},
+        pieces={
+            names[old]: tuple(piece._replace(name=names[old]) for piece in pieces)
+            for old, pieces in checkpoint.pieces.items()
+        },
+    )

@@ -13,7 +13,7 @@ from weightlib.checkpoint.config import ConfigSource, ModelConfig, from_meta_par
 from weightlib.checkpoint.discovery import Selection
 from weightlib.checkpoint.folder import Folder
 from weightlib.checkpoint.headers import Header, read_headers
-from weightlib.checkpoint.names import wrapped_names
+from weightlib.checkpoint.names import without_wrappers
 from weightlib.checkpoint.sources import open_folder
 from weightlib.checkpoint.storage import StoredTensor
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
@@ -23,9 +23,7 @@ Source: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[str, torch.Ten
 _HINTED_PROBLEMS = 5
 
 
-def open_checkpoint(
-    source: Source, *, revision: str | None = None, config: ConfigSource | None = None
-) -> Checkpoint:
+def open_checkpoint(source: Source, *, revision: str | None = None, config: ConfigSource | None = None) -> Checkpoint:
     """Read the names, shapes and dtypes of a model's tensors, and its config, but no data.
 
     `source` is a folder, a weights file, an index, a Hub id, an fsspec URL, an open checkpoint or a
@@ -33,6 +31,8 @@ def open_checkpoint(
     """
     given = None if config is None else to_model_config(config)
     checkpoint = _open(source, revision, discovery.select_model)
+    if checkpoint is not source and any(name.startswith(discovery.ADAPTER) for name in checkpoint.filenames):
+        raise discovery.adapter_is_not_a_model(checkpoint.name)
     if given is not None:
         return dataclasses.replace(checkpoint, config=given)
     if checkpoint is source or checkpoint.folder is None:
@@ -52,17 +52,11 @@ def _open(source: Source, revision: str | None, select: Callable[[Folder], Selec
             return _from_files(folder.name, folder, select(folder))
         return _from_files(folder.path(filename), folder, discovery.select_file(folder, filename))
     if not isinstance(source, Mapping):
-        hint = (
-            "its state_dict()"
-            if hasattr(source, "state_dict")
-            else "a path, Hub id, URL or mapping of tensors"
-        )
+        hint = "its state_dict()" if hasattr(source, "state_dict") else "a path, Hub id, URL or mapping of tensors"
         raise ConfigError(f"a source cannot be a {type(source).__name__}. Pass {hint}")
     if isinstance(source, Checkpoint):
         if revision is not None and source.revision is None:
-            raise ConfigError(
-                f"revision={revision!r} is for Hub ids, and {source.name} is not one. Leave it out"
-            )
+            raise ConfigError(f"revision={revision!r} is for Hub ids, and {source.name} is not one. Leave it out")
         return source
     if revision is not None:
         raise ConfigError(f"revision={revision!r} is for Hub ids, not for tensors in memory. Leave it out")
@@ -86,7 +80,7 @@ def _from_memory(source: Mapping[str, torch.Tensor]) -> Checkpoint:
         else:
             tensors[key] = StoredTensor(key, value.dtype, tuple(value.shape), value.detach())
     problems.raise_any()
-    return _with_clean_names(Checkpoint(name, tensors))
+    return _finish(Checkpoint(name, tensors))
 
 
 def _why_unusable(key: object, value: object) -> str | None:
@@ -120,38 +114,30 @@ def _from_files(name: str, folder: Folder, selection: Selection) -> Checkpoint:
         else:
             tensors[key], pieces[key] = copies[key][0], tuple(copies[key])
     files = tuple(header.file for header in headers.values())
-    return _with_clean_names(Checkpoint(name, tensors, None, files, pieces, folder, tuple(headers)))
+    return _finish(Checkpoint(name, tensors, None, files, pieces, folder, tuple(headers)))
 
 
 def _check_index(
     folder: Folder, selection: Selection, headers: dict[str, Header], everywhere: dict[str, StoredTensor]
 ) -> None:
-    assert selection.weight_map is not None and selection.index is not None
+    assert selection.weight_map is not None and selection.index_name is not None
     held = {filename: header.tensors for filename, header in headers.items()}
     absent = [(key, filename) for key, filename in selection.weight_map.items() if key not in held[filename]]
-    problems = []
+    problems: list[str] = []
     for key, filename in absent:
         if key in everywhere:
-            hint = f" (it is in {everywhere[key].storage.name})"
+            hint = f" (it is in {next(other for other in held if key in held[other])})"
         else:
             hint = did_you_mean(key, held[filename]) if len(problems) < _HINTED_PROBLEMS else ""
         problems.append(
-            f"{folder.path(selection.index)} lists {key!r} in {filename}, which does not hold it{hint}. "
+            f"{folder.path(selection.index_name)} lists {key!r} in {filename}, which does not hold it{hint}. "
             "Download the index and its shards again, from one revision"
         )
     if problems:
         raise CheckpointError(*problems)
 
 
-def _with_clean_names(checkpoint: Checkpoint) -> Checkpoint:
-    clean = wrapped_names(checkpoint.tensors, checkpoint.name)
-    if not clean:
-        return checkpoint
-    return dataclasses.replace(
-        checkpoint,
-        tensors={clean[key]: tensor._replace(name=clean[key]) for key, tensor in checkpoint.tensors.items()},
-        pieces={
-            clean[key]: tuple(piece._replace(name=clean[key]) for piece in pieces)
-            for key, pieces in checkpoint.pieces.items()
-        },
-    )
+def _finish(checkpoint: Checkpoint) -> Checkpoint:
+    if not checkpoint.tensors:
+        raise CheckpointError(f"{checkpoint.name} holds no tensors. Check how it was saved")
+    return without_wrappers(checkpoint)

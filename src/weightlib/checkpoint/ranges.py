@@ -80,9 +80,7 @@ class Filler:
     def add(self, chunk: bytes) -> None:
         end = self._filled + len(chunk)
         if end > len(self._buffer):
-            raise BadResponse(
-                f"the server sent more than the {len(self._buffer):,} bytes that were asked for"
-            )
+            raise BadResponse(f"the server sent more than the {len(self._buffer):,} bytes that were asked for")
         self._buffer[self._filled : end] = chunk
         self._filled = end
 

@@ -85,9 +85,7 @@ class FsspecFolder(Folder):
         self.filesystem, self.url, self.name = filesystem, url, name
         self._root = root.rstrip("/")
         self._listing: Collection[str] | None = None
-        protocols = (
-            {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
-        )
+        protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
         self._file_class = S3File if hasattr(filesystem, "call_s3") else FsspecFile
         serial = protocols & _SERIAL_PROTOCOLS or "::" in url
         self.turn: AbstractContextManager[Any] = threading.Lock() if serial else nullcontext()

@@ -81,9 +81,16 @@ def _entries(header: bytes) -> dict[str, Any]:
     # Each key has a colon. Unless there are more colons, no key is repeated, and the slow parse is spared.
     if header.count(b":") != keys + len(_FIELDS) * len(entries):
         json.loads(text, object_pairs_hook=_refuse_repeats)
+    if "-0" in text:
+        json.loads(text, parse_int=_refuse_negative_zero)
     if b"\\" in header:
         json.dumps([list(entries), metadata], ensure_ascii=False).encode()  # Fails on a lone surrogate.
     return entries
+
+
+def _refuse_negative_zero(digits: str) -> None:
+    if digits == "-0":
+        raise ValueError("it has a negative zero for a size or an offset")
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
@@ -116,9 +123,7 @@ def _tensors(entries: dict[str, Any], file: Storage, data_start: int) -> dict[st
             layout = layouts[key] = _layout(name, code, sizes)
         dtype, shape, nbytes = layout
         if end - begin != nbytes or begin < 0:
-            raise ValueError(
-                f"{name!r} is {code} {sizes}, or {nbytes:,} bytes, but has bytes {begin} to {end}"
-            )
+            raise ValueError(f"{name!r} is {code} {sizes}, or {nbytes:,} bytes, but has bytes {begin} to {end}")
         if begin != position:
             in_order = False
         position = end
@@ -150,16 +155,14 @@ def _layout(name: str, code: object, sizes: list[int]) -> _Layout:
 def is_possible_shape(sizes: list[int] | tuple[int, ...]) -> bool:
     """Whether torch can make such a tensor. The other axes of an empty one must not overflow either."""
     return (
-        len(sizes) <= limits.MAX_AXES
-        and min(sizes, default=0) >= 0
-        and math.prod(size or 1 for size in sizes) < 2**59
+        len(sizes) <= limits.MAX_AXES and min(sizes, default=0) >= 0 and math.prod(size or 1 for size in sizes) < 2**59
     )
 
 
 def _check_tiling(entries: dict[str, Any]) -> int:
     """Check that the ranges have no hole or overlap, and return where they end."""
     position, previous = 0, ""
-    for begin, end, name in sorted((*entry["data_offsets"], name) for name, entry in entries.items()):
+    for (begin, end), name in sorted((entry["data_offsets"], name) for name, entry in entries.items()):
         if begin < position:
             raise ValueError(f"the data of {name!r} overlaps that of {previous!r}")
         if begin > position:
@@ -170,6 +173,5 @@ def _check_tiling(entries: dict[str, Any]) -> int:
 
 def _raise_truncated(file: Storage, needed: int) -> NoReturn:
     raise CheckpointError(
-        f"{file.name} is truncated: it has {file.size:,} bytes, and its header calls for {needed:,}. "
-        "Download it again"
+        f"{file.name} is truncated: it has {file.size:,} bytes, and its header calls for {needed:,}. Download it again"
     )

@@ -109,9 +109,7 @@ def _is_tensor(value: Any) -> bool:
 def _holds_arrays(value: Any, barren: set[int]) -> bool:
     """`barren` has the containers known to hold none, so that shared ones are searched once."""
     for item in _walk(value, barren):
-        if _is_tensor(item) or (
-            isinstance(item, Call) and item.function.endswith(("_reconstruct", "_frombuffer"))
-        ):
+        if _is_tensor(item) or (isinstance(item, Call) and item.function.endswith(("_reconstruct", "_frombuffer"))):
             barren.clear()
             return True
     return False
@@ -160,18 +158,12 @@ def _tensor(name: str, call: Call) -> PickledTensor:
         raise Unusable(f"holds {name!r} as a conjugate or negative view")
     if dtype is None or str(dtype).startswith("torch.q") or len(shape) != len(strides) or len(shape) > 1000:
         raise TypeError
-    if not all(
-        type(n) is int and 0 <= n < 2**59 for n in (offset, *shape, *strides)
-    ) or not is_possible_shape(shape):
+    if not all(type(n) is int and 0 <= n < 2**59 for n in (offset, *shape, *strides)) or not is_possible_shape(shape):
         raise TypeError
     if not math.prod(shape):
         return PickledTensor(blob, dtype, tuple(shape), 0, None)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if (last + 1) * dtype.itemsize > blob.nbytes:
         raise ValueError(f"{name!r} reaches past the end of its storage")
-    row_major = all(
-        size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape)
-    )
-    return PickledTensor(
-        blob, dtype, tuple(shape), offset * dtype.itemsize, None if row_major else tuple(strides)
-    )
+    row_major = all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+    return PickledTensor(blob, dtype, tuple(shape), offset * dtype.itemsize, None if row_major else tuple(strides))

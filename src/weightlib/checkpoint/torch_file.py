@@ -27,12 +27,11 @@ _Located = tuple[dict[str, PickledTensor], dict[str, int]]
 
 
 def is_torch_file(start: bytes) -> bool:
-    """A safetensors header's length can spell either signature, but then it is followed by four zeros."""
-    if start[4:9] == b"\0\0\0\0{":
-        return False
-    return start.startswith(_ZIP_RECORD) or (
-        start[:1] == b"\x80" and start[1:2] in b"\2\3\4\5" and any(start[4:8])
-    )
+    """The length of a safetensors header can begin with either signature too."""
+    if start.startswith(_ZIP_RECORD):
+        return start[8:9] != b"{"
+    is_pickle = start.startswith((b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"))
+    return is_pickle and int.from_bytes(start[:8], "little") > limits.MAX_HEADER_BYTES
 
 
 def read_header(file: Storage, handle: Handle, start: bytes) -> dict[str, StoredTensor]:
@@ -64,18 +63,16 @@ def _read_zip(file: Storage, handle: Handle) -> _Located:
     except zipfile.BadZipFile:
         raise ValueError("the zip directory at its end is missing or broken") from None
     # Every record is in one top folder, named after the file when it was saved.
-    records = {
-        record.filename.partition("/")[2]: record for record in archive.infolist() if not record.is_dir()
-    }
+    records = {record.filename.partition("/")[2]: record for record in archive.infolist() if not record.is_dir()}
     if len(records) != sum(not record.is_dir() for record in archive.infolist()) or "data.pkl" not in records:
         raise Unusable("is a zip archive, but not one that torch.save wrote")
     if "constants.pkl" in records:
         raise HoldsCode("a TorchScript program")
     if any(record.compress_type != zipfile.ZIP_STORED or record.flag_bits & 1 for record in records.values()):
         raise Unusable("was compressed or encrypted after it was saved, so it cannot be read by range")
-    if "byteorder" in records and archive.read(records["byteorder"]) != b"little":
+    if "byteorder" in records and _contents(archive, records["byteorder"]) != b"little":
         raise Unusable("was saved on a big-endian machine")
-    weights = find_weights(unpickle(io.BytesIO(archive.read(records["data.pkl"]))))
+    weights = find_weights(unpickle(io.BytesIO(_contents(archive, records["data.pkl"]))))
 
     needed = {}
     for name, tensor in weights.items():
@@ -93,6 +90,12 @@ def _read_zip(file: Storage, handle: Handle) -> _Located:
         if signature != _ZIP_RECORD or starts[key] + record.file_size > following[record.header_offset]:
             raise ValueError(f"its record {record.filename!r} is out of place")
     return weights, starts
+
+
+def _contents(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bytes:
+    if not record.CRC:
+        del record.CRC  # torch can be told to write zeros instead of checksums.
+    return archive.read(record)
 
 
 def _read_stream(file: Storage, handle: Handle) -> _Located:
@@ -118,9 +121,7 @@ def _read_stream(file: Storage, handle: Handle) -> _Located:
         if tensor.blob.key not in starts or tensor.blob != blobs[tensor.blob.key]:
             raise ValueError(f"the data of {name!r} is missing or has the wrong size")
     used = list({tensor.blob: None for tensor in weights.values()})
-    counts = _read_each(
-        file, handle, [starts[b.key] - _STREAM_COUNT_BYTES for b in used], _STREAM_COUNT_BYTES
-    )
+    counts = _read_each(file, handle, [starts[b.key] - _STREAM_COUNT_BYTES for b in used], _STREAM_COUNT_BYTES)
     for blob, count in zip(used, counts, strict=True):
         if int.from_bytes(count, "little") * blob.dtype.itemsize != blob.nbytes:
             raise ValueError(f"its storage {blob.key!r} is out of place")
