@@ -1,4 +1,4 @@
-"""The small vocabulary that families are written in. Names are given without `.weight`."""
+"""The small vocabulary that families are written in. Modules are named without `.weight`."""
 
 from collections.abc import Sequence
 
@@ -7,29 +7,62 @@ from weightlib.splits.fused import Axis
 from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
 from weightlib.weights.module import CompositeWeight, WeightModule
 
+LAYER = "model.layers.{i}"
+ATTENTION = f"{LAYER}.self_attn"
+MLP = f"{LAYER}.mlp"
+
 
 def linear(
     name: str,
-    stored: Sequence[str],
     rows: Axis,
     columns: Dim,
     *,
+    stored: str | Sequence[str] = (),
     bias: bool = False,
     transposed: bool = False,
+    in_pieces: bool = False,
     quantizable: bool = True,
 ) -> WeightModule:
-    """A linear from one stored module for each segment of `rows`, or from one that holds them all."""
-    infos = [CkptWeightInfo(f"{module}.weight", transposed=transposed) for module in stored]
+    """A linear. `stored` is one module for each segment of `rows`, or one for all; by default, `name`."""
+    modules = [stored] if isinstance(stored, str) else stored or [name]
+    infos = [CkptWeightInfo(f"{m}.weight", transposed=transposed, in_pieces=in_pieces) for m in modules]
     weights = [AtomicWeight(f"{name}.weight", infos, split=(rows, columns), quantizable=quantizable)]
     if bias:
-        infos = [CkptWeightInfo(f"{module}.bias") for module in stored]
+        infos = [CkptWeightInfo(f"{m}.bias", in_pieces=in_pieces) for m in modules]
         weights.append(AtomicWeight(f"{name}.bias", infos, split=(rows,), summed_over=columns))
     return CompositeWeight(name, weights)
 
 
-def norm(name: str, stored: str, size: Dim | int, *, bias: bool = False) -> WeightModule:
+def norm(name: str, size: Dim | int, *, stored: str = "", bias: bool = False) -> WeightModule:
     kinds = ("weight", "bias") if bias else ("weight",)
-    weights = [
-        AtomicWeight(f"{name}.{kind}", [CkptWeightInfo(f"{stored}.{kind}")], split=(size,)) for kind in kinds
-    ]
+    weights = [parameter(f"{name}.{kind}", size, stored=f"{stored or name}.{kind}") for kind in kinds]
     return CompositeWeight(name, weights)
+
+
+def parameter(
+    name: str,
+    *split: Axis | int,
+    stored: str | Sequence[str] = (),
+    optional: bool = False,
+    in_pieces: bool = False,
+    keep_dtype: bool = False,
+) -> WeightModule:
+    """One tensor that is never quantized on load, by its full name. `stored` lists its spellings."""
+    info = CkptWeightInfo(stored or name, optional=optional, in_pieces=in_pieces)
+    return AtomicWeight(name, [info], split=split, keep_dtype=keep_dtype, quantizable=False)
+
+
+def cache_scales(attention: str = ATTENTION) -> WeightModule:
+    """The scalars of a quantized KV cache, wherever under the stored `attention` module a tool put them."""
+    spellings = {
+        "q_scale": ("q_proj.q_scale", "q_proj.output_scale"),
+        "k_scale": ("k_proj.k_scale", "k_proj.output_scale", "qkv_proj.k_scale"),
+        "v_scale": ("v_proj.v_scale", "v_proj.output_scale", "qkv_proj.v_scale"),
+        "kv_scale": (),
+        "prob_scale": ("prob_output_scale",),
+    }
+    scales = []
+    for scale, others in spellings.items():
+        stored = [f"{attention}.{name}" for name in (scale, f"attn.{scale}", *others)]
+        scales.append(parameter(f"{ATTENTION}.{scale}", stored=stored, optional=True, keep_dtype=True))
+    return CompositeWeight("cache scales", scales)

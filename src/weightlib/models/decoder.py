@@ -1,31 +1,59 @@
 """A decoder-only transformer with Llama's names. Families override the parts in which they differ."""
 
+import re
 from collections.abc import Iterable
 from functools import cached_property
 from typing import ClassVar
 
 from weightlib.checkpoint import ModelConfig
-from weightlib.models.blocks import linear, norm
+from weightlib.models.blocks import ATTENTION, LAYER, MLP, cache_scales, linear, norm
 from weightlib.splits import Dim, Even, Fused, Heads, Vocab
 from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
 from weightlib.weights.family import Family
 from weightlib.weights.module import WeightModule
 
-LAYER = "model.layers.{i}"
-ATTENTION = f"{LAYER}.self_attn"
-MLP = f"{LAYER}.mlp"
+#: What multimodal models keep beside their language model, with or without `model.` in front.
+_TOWERS = (
+    "vision_tower.",
+    "vision_model.",
+    "visual.",
+    "audio_tower.",
+    "multi_modal_projector.",
+    "mm_projector.",
+    "connector.",
+    "mlp1.",
+    "image_newline",
+)
+_MOST_MTP_LAYERS = 64
 
 
 class Decoder(Family):
+    roots: ClassVar[tuple[str, ...]] = (
+        "model.",
+        "model.language_model.",
+        "model.language_model.model.",
+        "model.text_model.",
+        "language_model.model.",
+        "language_model.",
+        "",
+    )
     stored_embedding: ClassVar[str] = "model.embed_tokens.weight"
-    stored_head: ClassVar[tuple[str, ...]] = ("lm_head.weight",)
+    stored_head: ClassVar[tuple[str, ...]] = ("lm_head.weight", "language_model.lm_head.weight")
+    #: The norms over the hidden size in every layer.
+    layer_norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
+    #: Each query and key head is normalized, with one weight for all heads.
+    qk_norm: bool = False
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        if self.is_wrapped and not self.towers:
+            self.towers = tuple(root + tower for root in ("", "model.") for tower in _TOWERS)
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
         # A classifier or a reward model has other heads than those declared here.
-        kinds = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-        plain = all(name.endswith(kinds) or "For" not in name for name in config.architectures or ())
-        return plain and super().support(config)
+        plain = re.compile(r".*(ForCausalLM|ForConditionalGeneration)|(?!.*(For|DoubleHeads)).*").fullmatch
+        return all(map(plain, config.architectures or ())) and super().support(config)
 
     @cached_property
     def hidden(self) -> Dim:
@@ -40,44 +68,61 @@ class Decoder(Family):
         return Heads(self.size("num_key_value_heads"), self.size("head_dim"), replicate=True, name="KV heads")
 
     @cached_property
+    def qkv(self) -> Fused:
+        return Fused(q=self.heads, k=self.kv_heads, v=self.kv_heads)
+
+    @cached_property
     def ffn(self) -> Dim:
-        return Even(self.size("intermediate_size"), name="FFN width", over="ffn_tp", paddable=True)
+        return Even(self.ffn_width, name="FFN width", over="ffn_tp", paddable=True)
 
     @cached_property
     def vocab(self) -> Vocab:
         return Vocab(self.size("vocab_size"))
 
+    @property
+    def ffn_width(self) -> int:
+        return self.size("intermediate_size")
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.flag("attention_bias")
+
+    @property
+    def o_bias(self) -> bool:
+        return self.flag("attention_bias")
+
     def inputs(self) -> Iterable[WeightModule]:
         info = CkptWeightInfo(self.stored_embedding, tied_to=self.stored_head if self._tied else ())
-        yield AtomicWeight(
-            "model.embed_tokens.weight", [info], split=(self.vocab, self.hidden), quantizable=False
-        )
+        yield AtomicWeight("model.embed_tokens.weight", [info], split=(self.vocab, self.hidden), quantizable=False)
 
     def layer(self, index: int) -> Iterable[WeightModule]:
         return (*self.norms(index), *self.attention(index), *self.feed_forward(index))
 
     def norms(self, index: int) -> Iterable[WeightModule]:
-        for name in ("input_layernorm", "post_attention_layernorm"):
-            yield norm(f"{LAYER}.{name}", f"{LAYER}.{name}", self.hidden)
+        return [norm(f"{LAYER}.{name}", self.hidden) for name in self.layer_norms]
 
     def attention(self, index: int) -> Iterable[WeightModule]:
-        bias = bool(self.config.get("attention_bias"))
-        qkv = Fused(q=self.heads, k=self.kv_heads, v=self.kv_heads)
         stored = [f"{ATTENTION}.{part}_proj" for part in "qkv"]
-        yield linear(f"{ATTENTION}.qkv_proj", stored, qkv, self.hidden, bias=bias)
-        yield linear(f"{ATTENTION}.o_proj", [f"{ATTENTION}.o_proj"], self.hidden, self.heads, bias=bias)
+        yield linear(f"{ATTENTION}.qkv_proj", self.qkv, self.hidden, stored=stored, bias=self.qkv_bias)
+        yield linear(f"{ATTENTION}.o_proj", self.hidden, self.heads, bias=self.o_bias)
+        if self.qk_norm:
+            yield norm(f"{ATTENTION}.q_norm", self.heads.width)
+            yield norm(f"{ATTENTION}.k_norm", self.heads.width)
+        yield cache_scales()
 
     def feed_forward(self, index: int) -> Iterable[WeightModule]:
-        bias = bool(self.config.get("mlp_bias"))
-        stored = [f"{MLP}.gate_proj", f"{MLP}.up_proj"]
-        yield linear(f"{MLP}.gate_up_proj", stored, Fused(gate=self.ffn, up=self.ffn), self.hidden, bias=bias)
-        yield linear(f"{MLP}.down_proj", [f"{MLP}.down_proj"], self.hidden, self.ffn, bias=bias)
+        return self.gated_ffn(MLP, self.ffn)
+
+    def gated_ffn(self, name: str, width: Dim) -> Iterable[WeightModule]:
+        bias, stored = self.flag("mlp_bias"), [f"{name}.gate_proj", f"{name}.up_proj"]
+        yield linear(f"{name}.gate_up_proj", Fused(gate=width, up=width), self.hidden, stored=stored, bias=bias)
+        yield linear(f"{name}.down_proj", self.hidden, width, bias=bias)
 
     def outputs(self) -> Iterable[WeightModule]:
         return (self.final_norm(), self.head())
 
     def final_norm(self) -> WeightModule:
-        return norm("model.norm", "model.norm", self.hidden)
+        return norm("model.norm", self.hidden)
 
     def head(self) -> WeightModule:
         names = self.config.architectures
@@ -88,8 +133,14 @@ class Decoder(Family):
 
     def ignored(self) -> Iterable[str]:
         # Buffers that older versions of transformers saved, and that follow from the config.
-        return (r"\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$", r"\.(attn|attention)\.(masked_)?bias$")
+        yield r"(^|\.)rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$"
+        yield r"\.(attn|attention)\.(masked_)?bias$"
+        # Layers for speculative decoding are numbered on from the model's own.
+        extra = self.count("num_nextn_predict_layers") or self.count("num_mtp_layers")
+        for index in range(self.num_layers, self.num_layers + min(extra, _MOST_MTP_LAYERS)):
+            yield rf"(^|\.){re.escape(self.layer_prefix)}{index}\."
 
     @property
     def _tied(self) -> bool:
-        return bool(self.config.tie_word_embeddings)
+        # A multimodal config has the flag at two levels, and either one ties.
+        return bool(self.config.tie_word_embeddings) or self.config.raw.get("tie_word_embeddings") is True

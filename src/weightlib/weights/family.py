@@ -8,6 +8,10 @@ from weightlib.errors import ConfigError
 from weightlib.plugins import load_plugins
 from weightlib.weights.module import WeightModule, most_specific, subclasses
 
+_LARGEST_SIZE = 1 << 31
+#: Multimodal model types whose every tensor is the language model's or a tower's.
+_KNOWN_WRAPPERS = ("llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
+
 
 class Family:
     """Declares every weight of one architecture, under the names of the fused layout."""
@@ -15,30 +19,51 @@ class Family:
     #: The `model_type` values that it reads. Not inherited, so a subclass claims only what it names.
     model_types: ClassVar[tuple[str, ...]] = ()
     #: Values for keys that a config.json may leave out.
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    defaults: ClassVar[dict[str, Any]] = {}
+    #: More of them for a multimodal model, whose `text_config` may leave out even the basic sizes.
+    nested_defaults: ClassVar[dict[str, Any]] = {}
     #: What the text model's names may begin with. Declarations use the first.
     roots: ClassVar[tuple[str, ...]] = ("model.", "")
     #: What follows the root in the name of every layer's tensors.
     layer_prefix: ClassVar[str] = "layers."
     #: Prefixes of the parts that are loaded as stored and never cut, such as a vision tower.
-    towers: ClassVar[tuple[str, ...]] = ()
+    towers: tuple[str, ...] = ()
 
     def __init__(self, config: ModelConfig) -> None:
-        self.config = config.with_defaults(self.defaults)
+        text = config.raw.get("text_config")
+        stated = text if isinstance(text, Mapping) else config.raw
+        #: Whether the model is the language model of a multimodal one.
+        self.is_wrapped = stated is text or config.model_type != config.text_model_type or "vision_config" in config.raw
+        defaults = self.defaults | self.nested_defaults if self.is_wrapped else self.defaults
+        # As in transformers, a null overrides the default: DeepSeek's q_lora_rank=null means "none".
+        self.config = config.with_defaults({key: defaults[key] for key in defaults if key not in stated})
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
         return bool({config.model_type, config.text_model_type} & set(cls.__dict__.get("model_types", ())))
 
+    @property
+    def is_presumed(self) -> bool:
+        """Whether only the language model is known, inside a wrapper that may hold anything else."""
+        return self.config.model_type not in (self.config.text_model_type, *self.model_types, *_KNOWN_WRAPPERS)
+
     def size(self, key: str) -> int:
         """A size from the config, by its `ModelConfig` field or its key in config.json."""
         value = getattr(self.config, key) if key in ModelConfig.model_fields else self.config.get(key)
-        if not isinstance(value, int) or isinstance(value, bool) or not 0 < value < 1 << 31:
-            raise ConfigError(
-                f"the config of this {self.config.model_type} model needs {key} to be a positive whole number, "
-                f"but it is {'missing' if value is None else repr(value)}"
-            )
+        if type(value) is not int or not 0 < value < _LARGEST_SIZE:
+            raise self._refuse(key, "a positive whole number")
         return value
+
+    def count(self, key: str) -> int:
+        """Like `size`, for a number that may be 0 or absent."""
+        return 0 if self.config.get(key, 0) == 0 else self.size(key)
+
+    def flag(self, key: str) -> bool:
+        """A switch in the config. It is off if absent."""
+        value = self.config.get(key, False)
+        if value not in (True, False):
+            raise self._refuse(key, "true or false")
+        return bool(value)
 
     @property
     def num_layers(self) -> int:
@@ -67,12 +92,22 @@ class Family:
                 return root
         return self.roots[0]
 
+    def _refuse(self, key: str, wanted: str) -> ConfigError:
+        value = self.config.get(key)
+        return ConfigError(
+            f"the config of this {self.config.model_type} model needs {key} to be {wanted}, "
+            f"but it is {'missing' if value is None else repr(value)}: correct its config.json"
+        )
+
 
 def find_family(config: ModelConfig | None) -> type[Family] | None:
     load_plugins()
     if config is None:
         return None
     matches = [family for family in subclasses(Family) if family.support(config)]
+    # A family that names the wrapper beats one that only names the language model inside it.
+    outer = config.model_copy(update={"text_model_type": config.model_type})
+    matches = [family for family in matches if family.support(outer)] or matches
     return most_specific(matches, f"the model type {config.model_type!r}") if matches else None
 
 

@@ -1,0 +1,92 @@
+"""A decoder whose FFNs are mixtures of experts."""
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import ClassVar
+
+from weightlib.errors import ConfigError
+from weightlib.models.blocks import LAYER, MLP, parameter
+from weightlib.models.decoder import Decoder
+from weightlib.splits import Dim, Even, Experts, Fused
+from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
+from weightlib.weights.module import WeightModule
+
+EXPERTS = f"{MLP}.experts"
+
+
+class MoeDecoder(Decoder):
+    #: What a layer's mixture may be stored under.
+    stored_mixtures: ClassVar[tuple[str, ...]] = ("mlp",)
+    expert_width_key: ClassVar[str] = "moe_intermediate_size"
+    #: Stacked experts are stored as [experts, in, out].
+    stacks_transposed: ClassVar[bool] = False
+    #: The router has a float32 bias that only affects which experts are chosen.
+    score_correction: bool = False
+
+    @cached_property
+    def experts(self) -> Experts:
+        return Experts(self.size("num_experts"))
+
+    @cached_property
+    def expert_ffn(self) -> Dim:
+        return Even(self.size(self.expert_width_key), name="expert width", over="moe_tp", paddable=True)
+
+    def is_sparse(self, index: int) -> bool:
+        """Whether a layer has experts, by DeepSeek's keys or Qwen's."""
+        dense = self.config.get("mlp_only_layers", [])
+        if not isinstance(dense, list | tuple):
+            raise ConfigError(f"mlp_only_layers in the config is {dense!r}: make it a list of layer numbers")
+        return (
+            self.config.num_experts != 0
+            and index not in dense
+            and index >= self.count("first_k_dense_replace")
+            and index % (self.count("moe_layer_freq") or 1) == 0
+            and (index + 1) % (self.count("decoder_sparse_step") or 1) == 0
+        )
+
+    def feed_forward(self, index: int) -> Iterable[WeightModule]:
+        if not self.is_sparse(index):
+            return super().feed_forward(index)
+        return (*self.router(), *self.routed_experts(), *self.shared_experts())
+
+    def router(self) -> Iterable[WeightModule]:
+        count = self.experts.extent
+        yield parameter(f"{MLP}.gate.weight", count, self.hidden, stored=self._spellings("gate.weight"))
+        if self.score_correction:
+            yield parameter(f"{MLP}.gate.e_score_correction_bias", count, keep_dtype=True)
+
+    def routed_experts(self) -> Iterable[WeightModule]:
+        width = self.expert_ffn
+        yield AtomicWeight(
+            f"{EXPERTS}.gate_up_proj.weight",
+            [self._one_by_one("gate_proj", "w1"), self._one_by_one("up_proj", "w3")],
+            alternatives=[[self._stacked("gate_up_proj")], [self._one_by_one("gate_up_proj")]],
+            split=(self.experts, Fused(gate=width, up=width), self.hidden),
+        )
+        yield AtomicWeight(
+            f"{EXPERTS}.down_proj.weight",
+            [self._one_by_one("down_proj", "w2")],
+            alternatives=[[self._stacked("down_proj")]],
+            split=(self.experts, self.hidden, width),
+        )
+
+    def shared_experts(self) -> Iterable[WeightModule]:
+        """The FFN that every token passes through, if the config has one in DeepSeek's keys or Qwen's."""
+        if count := self.count("n_shared_experts"):
+            yield from self.gated_ffn(f"{MLP}.shared_experts", _shared(count * self.expert_ffn.extent))
+        elif width := self.count("shared_expert_intermediate_size"):
+            yield from self.gated_ffn(f"{MLP}.shared_expert", _shared(width))
+            yield parameter(f"{MLP}.shared_expert_gate.weight", 1, self.hidden)
+
+    def _spellings(self, *names: str) -> list[str]:
+        return [f"{LAYER}.{mixture}.{name}" for mixture in self.stored_mixtures for name in names]
+
+    def _one_by_one(self, *modules: str) -> CkptWeightInfo:
+        return CkptWeightInfo(self._spellings(*(f"experts.{{expert_id}}.{m}.weight" for m in modules)))
+
+    def _stacked(self, name: str) -> CkptWeightInfo:
+        return CkptWeightInfo(self._spellings(f"experts.{name}"), transposed=self.stacks_transposed)
+
+
+def _shared(width: int) -> Dim:
+    return Even(width, name="shared expert width", over="ffn_tp", paddable=True)
