@@ -27,10 +27,7 @@ def convert(target: torch.Tensor, source: torch.Tensor, name: str) -> None:
 
 @cache
 def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
-    if (
-        not (source.is_floating_point and target.is_floating_point)
-        or min(source.itemsize, target.itemsize) < 2
-    ):
+    if not (source.is_floating_point and target.is_floating_point) or min(source.itemsize, target.itemsize) < 2:
         return False
     return torch.finfo(source).max > torch.finfo(target).max
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from weightlib.checkpoint.storage import Handle, Storage
+from weightlib.runtime.disk import open_storage
 
 _KEPT_OPEN = 16
 
@@ -23,7 +24,7 @@ class Handles:
                 idle = [other for other in self._open if not self._users[other]]
                 for other in idle[: max(len(self._open) + 1 - _KEPT_OPEN, 0)]:
                     self._open.pop(other).close()
-                self._open[storage] = storage.open()
+                self._open[storage] = open_storage(storage)
             self._open.move_to_end(storage)
             self._users[storage] += 1
             handle = self._open[storage]

@@ -32,6 +32,18 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
     return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
+class Scratch:
+    """A page-aligned buffer, as bytes, as an address or as a tensor. Freeing it returns it to the system."""
+
+    def __init__(self, nbytes: int) -> None:
+        if sys.platform == "linux":
+            self.bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(_huge_pages(nbytes))
+        else:
+            self.bytes = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        self.address = self.bytes.data_ptr()
+        self.memory = bytes_of(self.bytes)
+
+
 def _huge_pages(nbytes: int) -> torch.UntypedStorage:
     """Faulting in small pages costs about as much as reading into them."""
     region = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -1,93 +1,254 @@
-"""Reads strided views of files into CPU tensors."""
+"""Reads strided views of files into CPU tensors, choosing a method for each.
 
-import itertools
+=====================  ==================================  ============================================
+                       Contiguous                          Strided
+=====================  ==================================  ============================================
+Local, cached          `pread` into the target             gathered from a mapping
+Local, not cached      O_DIRECT through a buffer           the same, as other ranks want the same pages
+Network or remote      a request into the target           one request with the gaps, or one for each run
+=====================  ==================================  ============================================
+"""
+
+import contextlib
+import ctypes
 import threading
-from collections.abc import Collection
-from math import prod
+import time
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 import torch
 
 from weightlib.checkpoint.storage import Handle, Storage
-from weightlib.planning.views import Copy, View, row_major
+from weightlib.planning.views import Copy, View
 from weightlib.runtime.convert import convert
+from weightlib.runtime.disk import BLOCK, DiskFile, Window
 from weightlib.runtime.handles import Handles
-from weightlib.runtime.memory import bytes_of
-from weightlib.runtime.workers import usable_cpus
+from weightlib.runtime.host import local_ranks, usable_cpus
+from weightlib.runtime.memory import Scratch, bytes_of
+from weightlib.runtime.runs import Runs
 
-#: Small enough that a tile is still in the cache when it is gathered or cast.
-_LOCAL_TILE = 1 << 20
-_REMOTE_TILE = 4 << 20
-#: Skipping a gap costs a request, which is only worth it from this size.
+#: Each thread has one buffer of this size, so the reader's staging is at most 32 MiB.
+BUFFER_BYTES = 2 << 20
+MAX_THREADS = 16
+#: Small enough that a tile is still in the CPU's cache when it is gathered or cast.
+_TILE = 1 << 20
+#: A back end may hold a copy of each reply.
+_REMOTE_REQUEST = 4 << 20
+#: The most that a thread maps at once.
+_WINDOW = 32 << 20
+#: Skipping a gap costs a request, which is only worth it from these sizes.
 _LOCAL_GAP = 32 << 10
 _REMOTE_GAP = 1 << 20
+#: Below this length, listing runs costs more than reading over their gaps.
+_SHORT_RUN = 64
+_RUNS_PER_GATHER = 16384
+#: Below this size, the blocks around a read outweigh what O_DIRECT saves.
+_SMALL_READ = 64 << 10
+#: A load that is slower than this, in bytes a second, loses nothing by filling the cache for the next one.
+_FAST_LOAD = 500e6
+_TRIAL_SECONDS = 0.5
+_SAMPLED_FILES = 8
+
+
+class _Held(NamedTuple):
+    """A range of a storage that is in this thread's buffer, from `position` on."""
+
+    storage: Storage
+    start: int
+    stop: int
+    position: int
+
+
+class _PerThread(threading.local):
+    scratch: Scratch | None = None
+    held: _Held | None = None
 
 
 class Reader:
-    """One load's reading of `storages`. Threads share it."""
+    """One load's reading of `storages`. Threads share it. `method` is `LoadConfig.reader`."""
 
     def __init__(self, storages: Collection[Storage], method: str = "auto") -> None:
         self.bytes_read = 0
-        #: How many threads keep these storages busy.
-        self.threads = 16 if any(s.remote for s in storages) else min(max(usable_cpus(), 4), 16)
+        self._method = method
         self._handles = Handles()
         self._lock = threading.Lock()
-        self._local = threading.local()
+        self._thread = _PerThread()
+        self._started = time.monotonic()
+        self._can_gather = method in ("auto", "mapped")
+        # Ranks on one host may want the same bytes, which the page cache lets them share.
+        self._bypass_cache = method == "auto" and local_ranks() == 1
+        try:
+            #: Whether reads will wait for a disk or a network.
+            self.waits = method == "direct" or not self._all_cached(list(storages))
+        except BaseException:
+            self.close()
+            raise
+        #: How many threads keep these storages busy.
+        self.threads = MAX_THREADS if self.waits else min(max(usable_cpus(), 2), MAX_THREADS)
 
     def read(self, copy: Copy) -> None:
         """Perform a copy from a file to a CPU tensor."""
         view, target = copy
         storage = view.tensor.storage
         assert isinstance(storage, Storage)
+        if not target.numel() or self._read_held(copy):
+            return
+        runs = Runs.of(view)
         with self._handles.of(storage) as handle:
-            if view.is_dense and target.dtype == view.tensor.dtype and target.is_contiguous():
-                self._read(handle, view.start, bytes_of(target))
-                return
-            tile, gap = (_REMOTE_TILE, _REMOTE_GAP) if storage.remote else (_LOCAL_TILE, _LOCAL_GAP)
-            exact = _smallest_gap(view) >= gap
-            for piece, destination in copy.split(tile, count_gaps=not exact):
-                source = self._exact(handle, piece) if exact else self._covering(handle, piece)
-                convert(destination, source, view.tensor.name)
+            if not isinstance(handle, DiskFile):
+                gap = _REMOTE_GAP if storage.remote else _LOCAL_GAP
+                self._read_plainly(handle, copy, runs.gap >= gap, BUFFER_BYTES)
+            elif self._method == "mapped" or (runs.outer_axes and self._method == "auto"):
+                self._read_runs(handle, copy, runs)
+            elif self._wants_direct(handle, view.start, view.span):
+                for piece, part in copy.split(BUFFER_BYTES, count_gaps=True):
+                    self._unpack(Copy(piece, part), self._fetch(handle, piece.start, piece.span, direct=True))
+            else:
+                self._read_plainly(handle, copy, runs.gap >= _LOCAL_GAP, _TILE)
+
+    @contextlib.contextmanager
+    def holding(self, storage: Storage, start: int, stop: int) -> Iterator[None]:
+        """Fetch up to `BUFFER_BYTES` in one request, to serve this thread's reads inside the block."""
+        with self._handles.of(storage) as handle:
+            nbytes, on_disk = stop - start, isinstance(handle, DiskFile)
+            direct = isinstance(handle, DiskFile) and self._wants_direct(handle, start, nbytes)
+            if direct or not on_disk:
+                self._thread.held = _Held(storage, start, stop, self._fetch(handle, start, nbytes, direct))
+        try:
+            yield
+        finally:
+            self._thread.held = None
 
     def close(self) -> None:
         self._handles.close()
-        self._local = threading.local()
+        self._thread = _PerThread()
 
-    def _covering(self, handle: Handle, view: View) -> torch.Tensor:
-        """Read from the view's first byte to its last."""
-        buffer = self._scratch(view.span)
-        self._read(handle, view.start, bytes_of(buffer))
-        return buffer.view(view.tensor.dtype).as_strided(view.shape, view.strides)
+    def _all_cached(self, storages: list[Storage]) -> bool:
+        if any(storage.remote for storage in storages):
+            return False
+        for storage in storages[:: len(storages) // _SAMPLED_FILES + 1]:
+            with self._handles.of(storage) as handle:
+                if not (isinstance(handle, DiskFile) and handle.is_cached(0, storage.size, samples=8)):
+                    return False
+        return True
 
-    def _exact(self, handle: Handle, view: View) -> torch.Tensor:
-        """Read each contiguous run on its own."""
-        buffer = self._scratch(view.nbytes)
-        outer, itemsize = _outer_axes(view), view.tensor.dtype.itemsize
-        length, memory = prod(view.shape[outer:]) * itemsize, bytes_of(buffer)
-        steps = [[n * view.strides[axis] for n in range(view.shape[axis])] for axis in range(outer)]
-        for n, offsets in enumerate(itertools.product(*steps)):
-            self._read(handle, view.start + sum(offsets) * itemsize, memory[n * length : (n + 1) * length])
-        return buffer.view(view.tensor.dtype).view(view.shape)
+    def _wants_direct(self, file: DiskFile, start: int, nbytes: int) -> bool:
+        """Whether to bypass the page cache. If not, a range that is missing from it is asked for."""
+        if self._method == "direct":
+            return True
+        if file.is_cached(start, nbytes):
+            return False
+        elapsed = time.monotonic() - self._started
+        if elapsed > _TRIAL_SECONDS and self.bytes_read < elapsed * _FAST_LOAD:
+            self._bypass_cache = False
+        if self._bypass_cache and nbytes >= _SMALL_READ:
+            return True
+        file.prefetch(start, nbytes)
+        return False
 
-    def _read(self, handle: Handle, offset: int, buffer: memoryview) -> None:
-        handle.read_into(offset, buffer)
+    def _read_held(self, copy: Copy) -> bool:
+        held, view = self._thread.held, copy.view
+        if held is None:
+            return False
+        if view.tensor.storage is held.storage and held.start <= view.start <= held.stop - view.span:
+            self._unpack(copy, held.position + view.start - held.start)
+            return True
+        self._thread.held = None  # This read will reuse the buffer.
+        return False
+
+    def _read_plainly(self, handle: Handle, copy: Copy, skip_gaps: bool, tile: int) -> None:
+        view, target = copy
+        if _is_verbatim(copy):
+            memory, start = bytes_of(target), view.start
+            request = len(memory) if isinstance(handle, DiskFile) else _REMOTE_REQUEST
+            for done in range(0, len(memory), request):
+                handle.read_into(start + done, memory[done : done + request])
+            self._count(len(memory))
+            return
+        for piece, part in copy.split(tile, count_gaps=not skip_gaps):
+            if not skip_gaps:
+                self._unpack(Copy(piece, part), self._fetch(handle, piece.start, piece.span, direct=False))
+                continue
+            runs, memory = Runs.of(piece), self._scratch.memory
+            for n, offset in enumerate(runs.offsets().tolist()):
+                handle.read_into(offset, memory[n * runs.length : (n + 1) * runs.length])
+            self._count(piece.nbytes)
+            self._convert_packed(piece, part)
+
+    def _read_runs(self, file: DiskFile, copy: Copy, runs: Runs) -> None:
+        skip_gaps = runs.gap >= _LOCAL_GAP
+        tile = runs.length * _RUNS_PER_GATHER
+        if not self._can_gather or (runs.length < _SHORT_RUN and not skip_gaps and copy.view.nbytes > tile):
+            self._read_plainly(file, copy, skip_gaps, _TILE)
+            return
+        for part in copy.split(_WINDOW, count_gaps=True):
+            start, span = part.view.start, part.view.span
+            if not file.is_cached(start, span):
+                if skip_gaps and self._method == "auto":
+                    # A fault would bring in the gaps too.
+                    self._read_plainly(file, part, skip_gaps, _TILE)
+                    continue
+                file.prefetch(start, span)
+            with file.window(start, span) as window:
+                gathered = self._gather(window, part, tile)
+            if gathered:
+                self._count(part.view.nbytes)
+            else:
+                self._can_gather = False
+                self._read_plainly(file, part, skip_gaps, _TILE)
+
+    def _gather(self, window: Window, copy: Copy, tile: int) -> bool:
+        in_place = _takes_bytes(copy)
+        for piece, part in copy.split(tile if in_place else min(tile, _TILE)):
+            runs = Runs.of(piece)
+            destination = part.data_ptr() if in_place else self._scratch.address
+            if not window.gather(runs.offsets(), runs.length, destination):
+                return False
+            if not in_place:
+                self._convert_packed(piece, part)
+        return True
+
+    def _fetch(self, handle: Handle, start: int, nbytes: int, direct: bool) -> int:
+        """Read a range into this thread's buffer, and return its position there."""
+        memory, position = self._scratch.memory, start % BLOCK
+        if not (direct and isinstance(handle, DiskFile) and handle.read_direct(start, nbytes, memory)):
+            position = 0
+            handle.read_into(start, memory[:nbytes])
+        self._count(nbytes)
+        return position
+
+    def _unpack(self, copy: Copy, position: int) -> None:
+        """Finish a copy whose bytes, gaps included, are in this thread's buffer from `position` on."""
+        (tensor, _, shape, strides), target = copy
+        scratch = self._scratch
+        if _is_verbatim(copy):
+            ctypes.memmove(target.data_ptr(), scratch.address + position, target.nbytes)
+            return
+        covered = scratch.bytes[position : position + copy.view.span]
+        if position % tensor.dtype.itemsize:
+            covered = covered.clone()  # torch needs each element on a multiple of its size.
+        convert(target, covered.view(tensor.dtype).as_strided(shape, strides), tensor.name)
+
+    def _convert_packed(self, view: View, target: torch.Tensor) -> None:
+        """Finish a copy whose elements are at the start of this thread's buffer, without their gaps."""
+        source = self._scratch.bytes[: view.nbytes].view(view.tensor.dtype).view(view.shape)
+        convert(target, source, view.tensor.name)
+
+    def _count(self, nbytes: int) -> None:
         with self._lock:
-            self.bytes_read += len(buffer)
+            self.bytes_read += nbytes
 
-    def _scratch(self, nbytes: int) -> torch.Tensor:
-        buffer: torch.Tensor | None = getattr(self._local, "buffer", None)
-        if buffer is None or len(buffer) < nbytes:
-            buffer = self._local.buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
-        return buffer[:nbytes]
-
-
-def _outer_axes(view: View) -> int:
-    """How many leading axes step from one contiguous run to the next."""
-    dense = row_major(view.shape)
-    return next(axis for axis in range(len(dense) + 1) if view.strides[axis:] == dense[axis:])
+    @property
+    def _scratch(self) -> Scratch:
+        if self._thread.scratch is None:
+            self._thread.scratch = Scratch(BUFFER_BYTES + 2 * BLOCK)
+        return self._thread.scratch
 
 
-def _smallest_gap(view: View) -> int:
-    outer = _outer_axes(view)
-    if not outer:
-        return 0
-    return (view.strides[outer - 1] - prod(view.shape[outer:])) * view.tensor.dtype.itemsize
+def _takes_bytes(copy: Copy) -> bool:
+    """Whether the target's memory is the view's runs, one after another."""
+    return copy.target.dtype == copy.view.tensor.dtype and copy.target.is_contiguous()
+
+
+def _is_verbatim(copy: Copy) -> bool:
+    return copy.view.is_dense and _takes_bytes(copy)

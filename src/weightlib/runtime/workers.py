@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -10,13 +9,9 @@ from typing import TypeVar
 
 import torch
 
+from weightlib.runtime.host import usable_cpus as usable_cpus
+
 Item = TypeVar("Item")
-
-
-def usable_cpus() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def run_in_threads(work: Callable[[Item], None], items: Sequence[Item], threads: int) -> None:

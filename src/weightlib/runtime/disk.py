@@ -1,0 +1,114 @@
+"""Faster ways to read a file on a local Linux filesystem.
+
+Each may decline, for any reason. The plain read that follows then succeeds or raises the proper error.
+"""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from weightlib.checkpoint.local import LocalHandle
+from weightlib.checkpoint.storage import Handle, Storage
+from weightlib.runtime import linux
+
+#: O_DIRECT needs offsets, lengths and addresses that are multiples of the disk's block, which divides this.
+BLOCK = 4096
+#: More than the kernel usually reads around a page, or ahead of it.
+_READAHEAD = 1 << 20
+#: The kernel cuts advice short at the disk's readahead size, which is at least this by default.
+_ADVICE_BYTES = 128 << 10
+
+
+def open_storage(storage: Storage) -> Handle:
+    """A `DiskFile` where there can be one, and otherwise the storage's own handle."""
+    handle = storage.open()
+    # A subclass may do more than read its descriptor.
+    if type(handle) is LocalHandle and not storage.remote and linux.is_on_local_filesystem(handle.fd):
+        return DiskFile(handle, storage.size)
+    return handle
+
+
+class DiskFile(Handle):
+    def __init__(self, handle: LocalHandle, size: int) -> None:
+        self._handle, self._size = handle, size
+        # Only ever asked about, never read.
+        self._probe = linux.map_file(handle.fd, 0, size)
+        self._lock = threading.Lock()
+        self._direct_fd: int | None = None
+        self._refuses_direct = False
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._handle.read_into(offset, buffer)
+
+    def is_cached(self, offset: int, nbytes: int, samples: int = 2) -> bool:
+        """Whether a range seems to be in the page cache, judging by a few evenly spread pages."""
+        if self._probe is None:
+            return True
+        first, step = self._probe + offset, nbytes // samples
+        return all(linux.is_resident(first + n * step + step // 2) for n in range(samples))
+
+    def prefetch(self, offset: int, nbytes: int) -> None:
+        """Start caching both ends of a range, which stops the kernel's readahead from running past them."""
+        stop = offset + nbytes
+        head = min(offset + _READAHEAD, stop)
+        with contextlib.suppress(OSError):
+            for start, end in ((offset, head), (max(stop - _READAHEAD, head), stop)):
+                for at in range(start, end, _ADVICE_BYTES):
+                    length = min(_ADVICE_BYTES, end - at)
+                    os.posix_fadvise(self._handle.fd, at, length, os.POSIX_FADV_WILLNEED)
+
+    def read_direct(self, offset: int, nbytes: int, buffer: memoryview) -> bool:
+        """Read past the page cache into a page-aligned buffer, where the data starts at `offset % BLOCK`."""
+        if self._refuses_direct:
+            return False
+        needed = offset % BLOCK + nbytes
+        try:
+            blocks = buffer[: needed + -needed % BLOCK]
+            return os.preadv(self._open_direct(), [blocks], offset - offset % BLOCK) >= needed
+        except OSError:
+            self._refuses_direct = True
+            return False
+
+    @contextlib.contextmanager
+    def window(self, offset: int, nbytes: int) -> Iterator["Window"]:
+        """A range of the file, mapped until the block ends."""
+        skip = offset % linux.PAGE
+        address = linux.map_file(self._handle.fd, offset - skip, skip + nbytes)
+        try:
+            yield Window(self._handle.fd, None if address is None else address + skip - offset)
+        finally:
+            if address is not None:
+                linux.unmap(address, skip + nbytes)
+
+    def close(self) -> None:
+        if self._probe is not None:
+            linux.unmap(self._probe, self._size)
+        if self._direct_fd is not None:
+            os.close(self._direct_fd)
+        self._probe = self._direct_fd = None
+        self._handle.close()
+
+    def _open_direct(self) -> int:
+        with self._lock:
+            if self._direct_fd is None:
+                # Through the descriptor, since the path may lead to another file by now.
+                self._direct_fd = os.open(f"/proc/self/fd/{self._handle.fd}", os.O_RDONLY | os.O_DIRECT)
+            return self._direct_fd
+
+
+class Window:
+    def __init__(self, fd: int, origin: int | None) -> None:
+        self._fd = fd
+        #: Where the file's first byte would be, or `None` if mapping was refused.
+        self._origin = origin
+
+    def gather(self, offsets: NDArray[np.int64], length: int, destination: int) -> bool:
+        """Copy `length` bytes from each file offset, the last being the highest, to `destination` onwards."""
+        if self._origin is None or not linux.gather(offsets + self._origin, length, destination):
+            return False
+        # After a truncation, the rest of the last page reads as zeros.
+        return os.fstat(self._fd).st_size >= int(offsets[-1]) + length

@@ -1,0 +1,81 @@
+"""The Linux calls that Python does not offer. Each releases the GIL, and reports failure by its result."""
+
+import ctypes
+import mmap
+import os
+import sys
+
+import numpy as np
+from numpy.typing import NDArray
+
+AVAILABLE = sys.platform == "linux" and ctypes.sizeof(ctypes.c_long) == 8
+PAGE = mmap.PAGESIZE
+
+_IOV_MAX = 1024
+_MAP_FAILED = 2**64 - 1
+#: `statfs` types whose files live in this kernel's page cache, and that no other host can change.
+_LOCAL_FILESYSTEMS = {
+    0xEF53: "ext4",
+    0x58465342: "xfs",
+    0x9123683E: "btrfs",
+    0xF2F52010: "f2fs",
+    0xCA451A4E: "bcachefs",
+    0x01021994: "tmpfs",
+    0x858458F6: "ramfs",
+    0x794C7630: "overlay",
+    0x73717368: "squashfs",
+    0xE0F5E1E2: "erofs",
+}
+
+if AVAILABLE:
+    _libc = ctypes.CDLL(None)
+    _int, _word = ctypes.c_int, ctypes.c_size_t
+    _libc.fstatfs.argtypes = [_int, ctypes.c_void_p]
+    _libc.mmap.argtypes, _libc.mmap.restype = [_word, _word, _int, _int, _int, _word], _word
+    _libc.munmap.argtypes = [_word, _word]
+    _libc.process_vm_writev.argtypes = [_int, _word, _word, ctypes.c_void_p, _word, _word]
+    _libc.process_vm_writev.restype = ctypes.c_ssize_t
+    # Asking about one page is quicker than handing the GIL over.
+    _mincore = ctypes.PyDLL(None).mincore
+    _mincore.argtypes = [_word, _word, ctypes.c_void_p]
+
+
+def is_on_local_filesystem(fd: int) -> bool:
+    """False for NFS, Lustre, FUSE and anything else that is not known to be local."""
+    status = (ctypes.c_ulong * 32)()
+    return AVAILABLE and _libc.fstatfs(fd, status) == 0 and status[0] & 0xFFFFFFFF in _LOCAL_FILESYSTEMS
+
+
+def map_file(fd: int, offset: int, nbytes: int) -> int | None:
+    """The address of a new read-only mapping. `offset` is a multiple of the page size."""
+    address: int = _libc.mmap(0, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, fd, offset)
+    return None if address == _MAP_FAILED else address
+
+
+def unmap(address: int, nbytes: int) -> None:
+    _libc.munmap(address, nbytes)
+
+
+def is_resident(address: int) -> bool:
+    """Whether a mapped page is cached. Linux says yes for files that the user neither owns nor may write."""
+    answer = ctypes.c_ubyte(1)
+    _mincore(address - address % PAGE, 1, ctypes.byref(answer))
+    return bool(answer.value & 1)
+
+
+def gather(sources: NDArray[np.int64], length: int, destination: int) -> bool:
+    """Copy `length` bytes from each address in `sources` to consecutive places from `destination` on.
+
+    The kernel does the copying, so a mapped page that has left its file is a failure and not SIGBUS.
+    This process "writes" to itself, since Linux pins the far side's pages piece by piece, which is slow,
+    and copies the near side's directly.
+    """
+    pieces = np.empty((len(sources), 2), np.int64)
+    pieces[:, 0], pieces[:, 1] = sources, length
+    table, pid = pieces.ctypes.data, os.getpid()
+    for first in range(0, len(pieces), _IOV_MAX):
+        count = min(_IOV_MAX, len(pieces) - first)
+        whole = (ctypes.c_size_t * 2)(destination + first * length, count * length)
+        if _libc.process_vm_writev(pid, table + first * 16, count, whole, 1, 0) != count * length:
+            return False
+    return True
