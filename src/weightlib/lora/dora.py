@@ -1,0 +1,54 @@
+"""DoRA: each output of V = W + scale * B @ A is rescaled to a trained length."""
+
+import torch
+
+from weightlib.errors import AdapterError
+from weightlib.planning.geometry import IN, OUT, Along, elementwise
+from weightlib.planning.lazy import Lazy
+from weightlib.planning.steps import Box, Operand, Result, Step
+from weightlib.weights.adapter_factors import Update, accumulator, check_finite
+from weightlib.weights.lora import LoraWeight
+
+_MAGNITUDE = "lora_magnitude_vector"
+
+
+class Dora(LoraWeight):
+    peft_types = ("LORA",)
+    options = ("use_dora",)
+
+    def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
+        target, weight = update.target, self.quant.weight
+        outputs, inputs = (IN, OUT) if update.turned else (OUT, IN)
+        magnitude = target.part(_MAGNITUDE)
+        if magnitude.shape != (expected := (*values.shape[:-2], values.shape[outputs])):
+            raise target.misfit(_MAGNITUDE, expected[-1:])
+        if not weight:
+            return values
+
+        def rescale(_: Box, *tiles: torch.Tensor) -> torch.Tensor:
+            tile, *before, b, a, lengths = tiles
+            check_finite(target, lengths)
+            merged = update.added(tile, b, a)
+            # As in PEFT, earlier adapters take no part in the norm.
+            direction = update.added(before[0], b, a) if before else merged
+            norms = torch.linalg.vector_norm(direction, dim=inputs, keepdim=True)
+            if not norms.all():
+                raise AdapterError(
+                    f"{target.adapter.name} leaves an output of {target.entry.module} all zero, which DoRA cannot "
+                    "rescale. Check that the adapter was trained on this model"
+                )
+            merged *= lengths.unsqueeze(inputs) / norms
+            return merged if weight == 1 else torch.lerp(tile.to(merged.dtype), merged, weight)
+
+        matrices = [values] if original.patches is values.patches else [values, original]
+        lengths = Operand(magnitude if update.turned else target.in_block(magnitude), (Along(outputs),))
+        step = Step(
+            "merge DoRA",
+            values.shape[-2:],
+            [*update.operands(*matrices), lengths],
+            [Result(accumulator(values.dtype), elementwise(2))],
+            rescale,
+            reduces=(inputs,),
+            batch=values.shape[:-2],
+        )
+        return step.outputs()[0]

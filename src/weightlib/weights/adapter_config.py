@@ -1,0 +1,116 @@
+"""An adapter_config.json: which of PEFT's options matter, and the rank and scale of each module."""
+
+import math
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from weightlib.checkpoint.patterns import matches
+from weightlib.errors import AdapterError
+
+#: Options that only say how an adapter was trained or where it was put, which its tensors show.
+_INERT = frozenset(
+    {
+        *("auto_mapping", "base_model_name_or_path", "inference_mode", "revision", "task_type"),
+        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *("modules_to_tie", "target_modules_to_tie", "bias", "lora_dropout", "init_weights"),
+        *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
+        *("megatron_core", "merge_weights", "qalora_group_size", "runtime_config"),
+    }
+)
+#: Initializations that leave the base as it is. PiSSA, OLoRA, CorDA, LoftQ and their like change it.
+_PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
+
+_Rank = Annotated[int, Field(gt=0, lt=1 << 31)]
+_Alpha = Annotated[float, Field(allow_inf_nan=False)]
+_Tokens = list[Annotated[int, Field(ge=0)]]
+
+
+class AdapterConfig(BaseModel):
+    """The options that every variant shares. The others are in `special`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    peft_type: str = "LORA"
+    peft_version: str | None = None
+    r: _Rank | None = None
+    lora_alpha: _Alpha | None = None
+    rank_pattern: dict[str, _Rank] = {}
+    alpha_pattern: dict[str, _Alpha] = {}
+    use_rslora: bool = False
+    fan_in_fan_out: bool = False
+    lora_bias: bool = False
+    init_lora_weights: bool | str = True
+    modules_to_save: list[str] = []
+    target_parameters: list[str] = []
+    ensure_weight_tying: bool = False
+    trainable_token_indices: _Tokens | dict[str, _Tokens] = []
+    #: The same, in an adapter that has nothing but trainable tokens.
+    token_indices: _Tokens = []
+
+    #: Stands for the config in messages.
+    where: str
+    #: The options that are set and may change the arithmetic. A variant must implement exactly these.
+    special: dict[str, Any]
+
+    @classmethod
+    def read(cls, raw: Mapping[str, Any], where: str) -> "AdapterConfig":
+        given = {key: getattr(value, "value", value) for key, value in raw.items() if value is not None}
+        shared = cls.model_fields.keys() - {"where", "special"}
+        special = {str(key): value for key, value in given.items() if value and key not in shared and key not in _INERT}
+        try:
+            config = cls(where=where, special=special, **{key: given[key] for key in shared & given.keys()})
+        except ValidationError as error:
+            faults = {fault["loc"][0]: fault["msg"] for fault in error.errors()}
+            raise AdapterError(
+                *(f"{where}: {key}={given[str(key)]!r:.80}: {why}. Correct it" for key, why in faults.items())
+            ) from None
+        init = config.init_lora_weights
+        if isinstance(init, str) and init.lower() not in _PLAIN_INITS:
+            raise AdapterError(
+                f"{where}: init_lora_weights={init!r} trains against a changed base, so the adapter does not fit "
+                "the original. Convert it with save_pretrained(path_initial_model_for_weight_conversion=...); "
+                "or, if the model is that changed base, set init_lora_weights to true"
+            )
+        return config
+
+    def rank_and_scale(self, module: str) -> tuple[int, float]:
+        rank = self._first(self.rank_pattern, module, self.r)
+        alpha = self._first(self.alpha_pattern, module, self.lora_alpha)
+        if rank is None or alpha is None:
+            raise AdapterError(
+                f"{self.where} has no {'r' if rank is None else 'lora_alpha'}, so the scale is unknown. Add it"
+            )
+        return rank, alpha / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def warn_of_idle_patterns(self, modules: Collection[str]) -> None:
+        for option in ("rank_pattern", "alpha_pattern"):
+            idle = [key for key in getattr(self, option) if not any(self._names(key, m) for m in modules)]
+            if idle:
+                warnings.warn(
+                    f"{self.where}: the {option} keys {idle} match no module of the adapter, and have no effect",
+                    stacklevel=2,
+                )
+
+    def is_saved_whole(self, parameter: str) -> bool:
+        """Whether `modules_to_save` names the parameter's module, or one above it."""
+        return any(f"{module}." in parameter for module in self.modules_to_save)
+
+    def tokens_of(self, module: str) -> list[int]:
+        """The token ids whose rows the adapter holds for an embedding or a head."""
+        indices = self.trainable_token_indices or self.token_indices
+        if isinstance(indices, list):
+            return indices
+        own = [ids for name, ids in indices.items() if module.endswith(name)]
+        # A tied head is saved with the embedding's tokens, under a name that the config does not list.
+        choices = own or list(indices.values())
+        return choices[0] if all(ids == choices[0] for ids in choices) else []
+
+    def _first(self, patterns: Mapping[str, Any], module: str, default: Any) -> Any:
+        """The first key that matches wins, as in PEFT, however unspecific it is."""
+        return next((value for key, value in patterns.items() if self._names(key, module)), default)
+
+    def _names(self, key: str, module: str) -> bool:
+        return key == module or matches(rf"(.*\.)?({key})$", module, where=self.where, mode="match")
