@@ -1,42 +1,118 @@
-"""GPTQ."""
+"""GPTQ: unsigned fields packed along the input, with a zero point and a scale for each group."""
 
 from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import torch
+from pydantic import StrictBool, model_validator
 
-from weightlib.planning.geometry import IN, OUT, Along
-from weightlib.planning.lazy import Shape
-from weightlib.weights.contents import Component, QuantFormat
-from weightlib.weights.quant import QuantWeight
-from weightlib.weights.stored import StoredModule
+from weightlib.checkpoint import Checkpoint
+from weightlib.checkpoint.patterns import matches
+from weightlib.quant import (
+    IN,
+    OUT,
+    Along,
+    Component,
+    Grid,
+    QuantFormat,
+    QuantWeight,
+    Settings,
+    Shape,
+    StoredModule,
+    unpack,
+)
+from weightlib.quant.codes import in_words
+from weightlib.quant.common import GroupSize, Parts, Unused, by_name, group_index, scale_by_index
+
+_VERSION_KEYS = {"checkpoint_format", "format"}
+
+
+class GptqSettings(Settings):
+    bits: Literal[2, 3, 4, 8]
+    group_size: GroupSize
+    desc_act: StrictBool | None = None
+    sym: StrictBool = True
+    checkpoint_format: Literal["gptq", "gptq_v2"] | None = None
+    format: Literal["gptq", "gptq_v2"] | None = None
+    pack_dtype: Literal["int32"] = "int32"
+    is_marlin_format: Unused = None
+    rotation: Unused = None
+    adapter: Unused = None
+    #: Other settings for the modules that a pattern matches. The first match wins.
+    dynamic: dict[str, dict[str, Any] | None] | None = None
+
+    @model_validator(mode="after")
+    def _one_version(self) -> Self:
+        if self.format and self.checkpoint_format and self.format != self.checkpoint_format:
+            raise ValueError(f"format is {self.format}, but checkpoint_format is {self.checkpoint_format}")
+        return self
+
+    def for_module(self, module: str) -> Self:
+        for pattern, changes in (self.dynamic or {}).items():
+            origin = f"the gptq quantization_config, under dynamic.{pattern}"
+            if matches(pattern.removeprefix("+:").removeprefix("-:"), module, where=origin, mode="match"):
+                return self.parse({**dict(self), **(changes or {}), "dynamic": None}, origin)
+        return self
 
 
 class Gptq(QuantWeight):
     methods = ("gptq",)
     packed_names = ("qweight",)
+    schema = GptqSettings
+
+    @classmethod
+    def complete_config(cls, stated: Mapping[str, Any] | None, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
+        if stated and (stated.get("quant_method") != "gptq" or _VERSION_KEYS & stated.keys()):
+            return stated
+        beside = checkpoint.read_json("quantize_config.json")
+        return {"quant_method": "gptq", **beside, **(stated or {})} if beside else stated
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
-        if not stored.has("qweight"):
+        if not (stored.has("qweight") or stored.has("qzeros")):
             return None
-        bits, group, act_order = self.quant["bits"], self.quant["group_size"], self.quant.get("desc_act")
-        v1 = self.quant.get("checkpoint_format", "gptq") == "gptq"
-        groups = Along(IN, group, cut=not act_order)
+        stored.allow_zeros("bias")  # AutoGPTQ saved one for every linear.
+        own: GptqSettings = by_name(stored, self.settings.for_module) if self.settings.dynamic else self.settings
+        scattered = bool(own.desc_act) and own.group_size > 0
+        params = {"bits": own.bits, "group_size": own.group_size, "sym": own.sym, "desc_act": scattered}
+        version = own.checkpoint_format or own.format or "gptq"
+        return _format(params | {"checkpoint_format": version}, has_index=stored.has("g_idx"))
 
-        def in_order(shape: Shape) -> torch.Tensor:
-            return torch.arange(shape[IN], dtype=torch.int32, device="cpu") // group
+    @classmethod
+    def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:
+        return _format(params, has_index=True)
 
-        def decode(parts: Mapping[str, torch.Tensor], shape: Shape) -> torch.Tensor:
-            shifts = torch.arange(0, 32, bits, dtype=torch.int32)
-            zeros = parts["qzeros"] + (sum(1 << s for s in range(0, 32, bits)) if v1 else 0)
-            zeros = ((zeros[:, :, None] >> shifts) & (2**bits - 1)).flatten(1)
-            values = ((parts["qweight"][:, None] >> shifts[:, None]) & (2**bits - 1)).flatten(0, 1)
-            g_idx = (parts["g_idx"] if act_order else in_order(shape)).long()
-            return ((values - zeros[g_idx]) * parts["scales"].float()[g_idx]).T
 
-        components = [
-            Component("qweight", (Along(IN, 32 // bits), Along(OUT)), [torch.int32]),
-            Component("qzeros", (groups, Along(OUT, 32 // bits)), [torch.int32]),
-            Component("scales", (groups, Along(OUT))),
-            Component("g_idx", (Along(IN),), [torch.int32], derive=None if act_order else in_order),
-        ]
-        return QuantFormat("gptq", {"bits": bits, "group_size": group}, components, decode)
+def _format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
+    bits, scattered, less_one = params["bits"], params["desc_act"], params["checkpoint_format"] == "gptq"
+    group = params["group_size"] if params["group_size"] > 0 else None
+
+    def in_order(shape: Shape) -> torch.Tensor:
+        return torch.arange(shape[IN], dtype=torch.int32, device="cpu") // (group or shape[IN])
+
+    def decode(parts: Parts, shape: Shape) -> torch.Tensor:
+        # Turning the words is several times cheaper than turning the values.
+        values = unpack(parts["qweight"].T.contiguous(), bits, shape[IN]).float()
+        zeros = _zero_points(parts["qzeros"], bits, shape[OUT], less_one).T
+        if scattered:
+            return scale_by_index(values, parts["g_idx"], parts["scales"].T, zeros)
+        return Grid(1, group).scale(values, parts["scales"].T, zeros)
+
+    groups = Along(IN, group, cut=not scattered) if group else 1
+    components = [
+        Component("qweight", (in_words(IN, bits), Along(OUT)), [torch.int32]),
+        Component("qzeros", (groups, in_words(OUT, bits)), [torch.int32]),
+        Component("scales", (groups, Along(OUT))),
+    ]
+    if scattered:
+        components.append(group_index("g_idx", params["group_size"]))
+    elif has_index:
+        components.append(Component("g_idx", (Along(IN),), [torch.int32, torch.int64], derive=in_order))
+    return QuantFormat("gptq", params, components, decode)
+
+
+def _zero_points(words: torch.Tensor, bits: int, count: int, less_one: bool) -> torch.Tensor:
+    """Version 1 stores each less one. GPTQModel subtracts on whole words, so a zero borrows, except at 3 bits."""
+    if less_one and bits == 3:
+        return (unpack(words, bits, count) + 1) & 7
+    ones = sum(1 << shift for shift in range(0, 32, bits))
+    return unpack(words + ones if less_one else words, bits, count)

@@ -1,0 +1,90 @@
+"""What several formats need when they look at a stored module."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, TypeVar
+
+import torch
+from pydantic import AfterValidator, Field, StrictInt
+
+from weightlib.errors import QuantError
+from weightlib.planning.geometry import IN, Along, elementwise
+from weightlib.planning.lazy import Lazy
+from weightlib.planning.steps import Box, Operand, Result, Step
+from weightlib.weights.contents import FLOATS, Component, is_ordinary_float
+from weightlib.weights.names import module_of
+from weightlib.weights.stored import StoredModule, UnevenExperts
+
+Found = TypeVar("Found")
+Parts = Mapping[str, torch.Tensor]
+
+
+def _group_size(size: int) -> int:
+    if size < 1 and size != -1:
+        raise ValueError("expected a positive number, or -1 for whole rows")
+    return size
+
+
+def _unused(value: object) -> None:
+    if value:
+        raise ValueError("it changes the arithmetic in a way that is not implemented")
+
+
+Size = Annotated[StrictInt, Field(gt=0, le=1 << 24)]
+GroupSize = Annotated[StrictInt, Field(le=1 << 24), AfterValidator(_group_size)]
+#: A setting that must be absent, empty or false.
+Unused = Annotated[Any, AfterValidator(_unused)]
+
+
+def is_packed(stored: StoredModule, *companions: str) -> bool:
+    """Any one sign is enough, so that a module that has lost a tensor is reported rather than read as plain."""
+    weight = stored.header()
+    narrow = weight is not None and weight.dtype.itemsize == 1 and not is_ordinary_float(weight.dtype)
+    return narrow or any(map(stored.has, companions))
+
+
+def by_name(stored: StoredModule, look_up: Callable[[str], Found]) -> Found:
+    """What `look_up` says of the module's name. Experts for which it differs are read one by one."""
+    names = [stored.label()] if stored.experts is None else stored.own_names()
+    first, *others = (look_up(module_of(name)) for name in names)
+    if any(other != first for other in others):
+        raise UnevenExperts
+    return first
+
+
+def scalars(stored: StoredModule, required: Iterable[str], optional: Iterable[str] = ()) -> list[Component]:
+    """Scalars that the weight's values do not depend on, such as the scales of its input."""
+    names = dict.fromkeys([*required, *filter(stored.has, optional)])
+    return [Component(name, (), (*FLOATS, torch.int8, torch.float8_e4m3fn)) for name in names]
+
+
+def group_index(name: str, group_size: int) -> Component:
+    """Each column's group, under act-order. A kernel would read out of bounds on a bad one, so it is checked."""
+
+    def checked(stored: StoredModule) -> Lazy:
+        value, label = stored.require(name), stored.label(name)
+        if value.dtype not in (torch.int32, torch.int64) or len(value.shape) != 1 + stored.is_stack:
+            raise QuantError(f"{label} is not a vector of integers: export the model again")
+        groups = -(-value.shape[-1] // group_size)
+
+        def verify(_: Box, index: torch.Tensor) -> torch.Tensor:
+            if index.min() < 0 or index.max() >= groups:
+                raise QuantError(
+                    f"{label} names a group outside 0 to {groups - 1}: "
+                    "check that the group_size belongs to these files, and that they are not damaged"
+                )
+            return index
+
+        along = elementwise(1)
+        operands, results = [Operand(value, along)], [Result(value.dtype, along)]
+        return Step(f"check {name}", value.shape[-1:], operands, results, verify, batch=value.shape[:-1]).outputs()[0]
+
+    return Component(name, (Along(IN),), source=checked)
+
+
+def scale_by_index(
+    values: torch.Tensor, index: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None
+) -> torch.Tensor:
+    """`(values - zeros) * scales` in place, where `index` gives each column's group."""
+    if zeros is not None:
+        values.sub_(zeros.float().index_select(1, index))
+    return values.mul_(scales.float().index_select(1, index))

@@ -1,0 +1,114 @@
+"""compressed-tensors: finds each module's config group. The layouts are in `scheme`."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import AfterValidator, StrictBool
+
+from weightlib.checkpoint.patterns import matches
+from weightlib.errors import QuantError
+from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
+from weightlib.quant.common import Unused, by_name, is_packed, scalars
+from weightlib.quant.scheme import Scheme
+
+_ORIGIN = "the compressed-tensors quantization_config"
+_Format = Literal[
+    "dense",
+    "float-quantized",
+    "int-quantized",
+    "mixed-precision",
+    "mxfp4-pack-quantized",
+    "mxfp8-quantized",
+    "naive-quantized",
+    "nvfp4-pack-quantized",
+    "pack-quantized",
+]
+
+
+def _stored_dense(config: dict[str, Any] | None) -> None:
+    if config and config.get("format") != "dense":
+        raise ValueError("sparse storage is not implemented")
+
+
+class Activations(Settings):
+    num_bits: int = 8
+    type: str = "int"
+    symmetric: StrictBool = True
+    strategy: str | None = None
+    group_size: int | None = None
+    dynamic: StrictBool | Literal["local"] = False
+
+    @property
+    def stored(self) -> list[str]:
+        if self.dynamic:
+            return ["input_global_scale"] if self.dynamic == "local" else []
+        return ["input_scale"] if self.symmetric else ["input_scale", "input_zero_point"]
+
+
+class Group(Settings):
+    targets: tuple[str, ...]
+    weights: Scheme | None = None
+    input_activations: Activations | None = None
+    format: _Format | None = None
+
+
+class CompressedSettings(Settings):
+    config_groups: dict[str, Group] | None = None
+    format: _Format | None = None
+    sparsity_config: Annotated[dict[str, Any] | None, AfterValidator(_stored_dense)] = None
+    transform_config: Unused = None
+
+    def group_of(self, module: str) -> Group | None:
+        """As in compressed-tensors: an exact name beats a pattern, which beats a class name."""
+        groups = {target: group for group in (self.config_groups or {}).values() for target in group.targets}
+        patterns = sorted(target for target in groups if target.startswith("re:"))
+        matching = (p for p in patterns if matches(p[3:], module, where=_ORIGIN, mode="match"))
+        class_name = "Embedding" if "embed" in module.rpartition(".")[2] else "Linear"
+        return groups.get(module) or groups.get(next(matching, class_name))
+
+
+class CompressedTensors(QuantWeight):
+    methods = ("compressed-tensors", "compressed_tensors")
+    packed_names = ("weight_packed",)
+    schema = CompressedSettings
+
+    def format(self, stored: StoredModule) -> QuantFormat | None:
+        if not is_packed(stored, "weight_packed", "weight_scale"):
+            return None
+        groups = [group for group in (self.settings.config_groups or {}).values() if group.weights]
+        # Targets name the modules of a running model, which a checkpoint may spell otherwise.
+        group: Group | None = groups[0] if len(groups) == 1 else by_name(stored, self.settings.group_of)
+        if group is None or group.weights is None:
+            raise QuantError(
+                f"{stored.label()} is stored quantized, but no config group of {_ORIGIN} targets its weights: "
+                "add its module to the right group's targets"
+            )
+        scheme, inputs = group.weights, group.input_activations
+        in_int32 = scheme.type == "int" and not stored.has("weight")
+        header = stored.header("weight_zero_point")
+        zero_point = header.dtype if header else None if scheme.symmetric else torch.int8
+        scattered = stored.has("weight_g_idx") or scheme.actorder in ("group", "dynamic", True)
+        pads = stored.options.pad and not (stored.options.dequantize or stored.options.quantize)
+        if pads and scheme.grid.rows != 1 and (in_int32 or not scheme.symmetric):
+            raise QuantError(
+                f"{stored.label()} cannot be padded: its rows share scales, and zero bits do not stand for zero "
+                "in its format. Leave pad off, or pass dequantize=True"
+            )
+        return scheme.layout(
+            in_int32=in_int32,
+            zero_point=zero_point,
+            scattered=scattered and scheme.kind == "group",
+            activations=dict(inputs) if inputs else None,
+            extras=scalars(stored, inputs.stored if inputs else [], ["input_scale", "input_zero_point"]),
+        )
+
+    @classmethod
+    def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:
+        scheme = Scheme.parse({**params, "num_bits": params["bits"]}, name)
+        return scheme.layout(
+            in_int32=params["format"] == "pack-quantized",
+            zero_point=None if scheme.symmetric else torch.int32,
+            scattered=bool(scheme.actorder),
+            activations=params["input_activations"],
+        )
