@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 from weightlib.checkpoint import Checkpoint, ModelConfig, StoredTensor
 from weightlib.errors import AdapterError, WeightlibError
@@ -21,6 +22,7 @@ class OpenAdapter:
     """An adapter's headers and config. It selects the `LoraWeight` variant that wraps each weight."""
 
     def __init__(self, files: Checkpoint, config: AdapterConfig, weight: float) -> None:
+        self.checkpoint = files
         self.name = files.name
         self.config = config
         self.weight = weight
@@ -36,6 +38,13 @@ class OpenAdapter:
         self._roots = set(_ROOTS)
         self._owners: dict[Entry, str] = {}
         self._used: set[str] = set()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All that decides the merge besides the tensors and the weight, as JSON values."""
+        # The order of patterns matters, so it must survive the sorting of keys.
+        patterns = {key: [*map(list, getattr(self.config, key).items())] for key in ("rank_pattern", "alpha_pattern")}
+        return self.config.model_dump(mode="json", exclude={"where"}) | patterns
 
     def model_config(self, config: ModelConfig | None) -> ModelConfig | None:
         """The base's config, with the vocabulary of the embedding that the adapter brings."""
@@ -85,12 +94,14 @@ class OpenAdapter:
         self._used.add(entry.parts[part].name)
         return entry.parts[part]
 
-    def check_all_used(self) -> None:
+    def check_all_used(self, whole_model: bool = True) -> None:
+        """Unless `whole_model`, tensors that other declarations may use are let pass."""
         problems = [
             f"{tensor.name} in {self.name} {self._why_unused(entry, part)}"
             for entry in self.entries
             for part, tensor in entry.parts.items()
             if tensor.name not in self._used
+            and (whole_model or (entry in self._owners and not (part == B_BIAS and self.config.lora_bias)))
         ]
         if problems:
             raise AdapterError(*problems)
