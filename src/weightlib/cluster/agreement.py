@@ -6,13 +6,13 @@ import json
 import random
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from weightlib.checkpoint import Checkpoint, Storage, StoredTensor
 from weightlib.checkpoint.folder import read_bytes
 from weightlib.checkpoint.local import LocalFile
 from weightlib.cluster.channel import Channel
-from weightlib.errors import AdapterError, CheckpointError, ConfigError, WeightlibError
+from weightlib.errors import AdapterError, CheckpointError, ConfigError, ReadError, WeightlibError
 from weightlib.options import LoadConfig
 from weightlib.runtime.handles import Handles
 from weightlib.runtime.workers import run_in_threads
@@ -23,11 +23,8 @@ _SAMPLED_TENSORS = 256
 _SAMPLE_BYTES = 64
 _SAMPLING_THREADS = 16
 
-
-class Adapter(NamedTuple):
-    files: Checkpoint
-    #: Whatever else decides what the adapter does, such as its config and weight, as JSON values.
-    settings: object
+#: An adapter's files, and whatever else decides what it does, such as its config and weight, as JSON values.
+Adapter: TypeAlias = tuple[Checkpoint, object]
 
 
 class _Subject(NamedTuple):
@@ -50,9 +47,7 @@ def agree(channel: Channel, checkpoint: Checkpoint, options: LoadConfig, adapter
     config = {key: value for key, value in config.items() if not key.startswith("_")}
     subjects = [_Subject("checkpoint", checkpoint, config, CheckpointError)]
     subjects += [_Subject("adapter", files, settings, AdapterError) for files, settings in adapters]
-    for subject in subjects:
-        _agree_on(channel, subject)
-    return [file for subject in subjects for file in subject.checkpoint.files]
+    return [file for subject in subjects for file in _agree_on(channel, subject)]
 
 
 def _option_differences(channel: Channel, everyones: Sequence[Mapping[str, object]]) -> Iterator[str]:
@@ -63,7 +58,7 @@ def _option_differences(channel: Channel, everyones: Sequence[Mapping[str, objec
             yield f"the ranks disagree on {name}: {values}. Give every rank of the group the same options"
 
 
-def _agree_on(channel: Channel, subject: _Subject) -> None:
+def _agree_on(channel: Channel, subject: _Subject) -> Sequence[Storage]:
     checkpoint = subject.checkpoint
     places = {id(file): n for n, file in enumerate(checkpoint.files)}
     tensors = [checkpoint[name] for name in sorted(checkpoint)]
@@ -80,7 +75,11 @@ def _agree_on(channel: Channel, subject: _Subject) -> None:
     _compare(channel, subject, names, facts)
     # Two steps of one training run have the same headers, and mixing them would go unnoticed.
     if checkpoint.files and (None in identities or len(set(identities)) > 1):
-        _compare(channel, subject, names, {"values": _sample(tensors)})
+        # A reload may have no use for files that are gone by now. If it has, reading them raises.
+        if not all(channel.gather_json("check files", _is_intact(checkpoint))):
+            return ()
+        _compare(channel, subject, names, {"values": _sample([t for t in tensors if id(t.storage) in places])})
+    return checkpoint.files
 
 
 def _compare(channel: Channel, subject: _Subject, names: Sequence[str], facts: Mapping[str, object]) -> None:
@@ -105,9 +104,19 @@ def _identity(checkpoint: Checkpoint) -> str | None:
     return _digest(local) if len(local) == len(checkpoint.files) else None
 
 
+def _is_intact(checkpoint: Checkpoint) -> bool:
+    try:
+        for file in checkpoint.files:
+            if isinstance(file, LocalFile):
+                file.check_unchanged()
+    except ReadError:
+        return False
+    return True
+
+
 def _sample(tensors: Sequence[StoredTensor]) -> dict[str, str]:
     """A few bytes from the middle of many tensors."""
-    stored = [t for t in tensors if isinstance(t.storage, Storage) and t.nbytes]
+    stored = [t for t in tensors if t.nbytes]
     chosen = random.Random(0).sample(stored, min(len(stored), _SAMPLED_TENSORS))
     samples: dict[str, str] = {}
 

@@ -5,6 +5,7 @@ threads run the tasks whose bytes have arrived.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -19,9 +20,11 @@ from weightlib.cluster.patterns import Addresses
 from weightlib.cluster.schedule import Schedule
 from weightlib.options import LoadConfig
 from weightlib.runtime import staging
+from weightlib.runtime.batches import batched
 from weightlib.runtime.executor import Executor, survey
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.progress import progress_bar
+from weightlib.runtime.reader import Reader
 from weightlib.runtime.tasks import Task
 
 #: What all ranks together read in a round, and so the most that one of them receives.
@@ -50,11 +53,10 @@ class CooperativeExecutor(Executor):
             schedule, rounds, device = self._negotiate(inbox)
             requests = channel.scatter_json("request", inbox.order(schedule, channel.size))
             inbox.line_up(rounds, device)
-            own = [found for found in schedule.ranges if found.reader == channel.rank]
             with (
                 self.reading(sources) as reader,
-                contextlib.closing(Outbox(own, requests, addresses, reader.read)) as outbox,
-                contextlib.closing(_Backlog(lambda ts: self.perform(ts, reader.read, reader.threads))) as backlog,
+                contextlib.closing(Outbox(requests, addresses, reader.read)) as outbox,
+                contextlib.closing(_Backlog(functools.partial(self._perform_batch, reader))) as backlog,
                 progress_bar(lambda: inbox.nbytes, self._options.progress) as bar,
             ):
                 wire = _Wire(channel, inbox, outbox, schedule.rounds, device)
@@ -69,6 +71,9 @@ class CooperativeExecutor(Executor):
                     if bar is not None:
                         bar(inbox.nbytes // rounds)
                 backlog.finish()
+
+    def _perform_batch(self, reader: Reader, tasks: Sequence[Task]) -> None:
+        self.perform(batched(tasks, reader), reader.read, reader.threads)
 
     def _negotiate(self, inbox: Inbox) -> tuple[Schedule, int, torch.device]:
         """The schedule, the number of rounds, and the device that this rank's bytes travel through."""

@@ -1,46 +1,44 @@
-"""The sending side: reads a rank's ranges ahead of the exchange, and packs what each rank asked for."""
+"""The sending side: reads what the ranks asked for ahead of the exchange, and packs it for each of them."""
 
 import bisect
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import torch
 
 from weightlib.checkpoint import StoredTensor
 from weightlib.cluster.inbox import Request
 from weightlib.cluster.patterns import Addresses, Pattern
-from weightlib.cluster.schedule import Range
 from weightlib.planning.views import Copy, View
+from weightlib.runtime.memory import allocate
 
-#: Also the number of reading threads, which object storage needs many of.
-ROUNDS_AHEAD = 8
+ROUNDS_AHEAD = 4
+_THREADS = 16
+#: Object storage is only fast with many requests in flight, so a long range is read in parts.
+_PART_BYTES = 2 << 20
+
+
+class _Read(NamedTuple):
+    pattern: Pattern
+    data: torch.Tensor
+    parts: list[Future[None]]
 
 
 class Outbox:
-    def __init__(
-        self,
-        ranges: Sequence[Range],
-        requests: Sequence[Sequence[Request]],
-        addresses: Addresses,
-        read: Callable[[Copy], None],
-    ) -> None:
-        """`ranges` are this rank's to read, in address order. `requests` has a list from each rank."""
+    def __init__(self, requests: Sequence[Sequence[Request]], addresses: Addresses, read: Callable[[Copy], None]):
+        """`requests` has a list from each rank."""
         self._addresses, self._read, self._ranks = addresses, read, len(requests)
-        self._reads: dict[int, list[range]] = defaultdict(list)
-        for start, stop, _, round_ in ranges:
-            reads = self._reads[round_]
-            reads.append(range(reads.pop().start if reads and reads[-1].stop == start else start, stop))
         self._asked: dict[int, list[tuple[int, Pattern]]] = defaultdict(list)
         for rank, asked in enumerate(requests):
-            for round_, pattern in asked:
-                self._asked[round_].append((rank, Pattern(*pattern)))
-        self._quota = max((sum(map(len, reads)) for reads in self._reads.values()), default=0)
-        self._pool = ThreadPoolExecutor(ROUNDS_AHEAD, thread_name_prefix="weightlib")
+            for round_, (start, length, counts, strides) in asked:
+                self._asked[round_].append((rank, Pattern(start, length, tuple(counts), tuple(strides))))
+        self._covers = {n: _cover(pattern for _, pattern in asked) for n, asked in self._asked.items()}
+        self._most = max((sum(p.nbytes for p in cover) for cover in self._covers.values()), default=0)
+        self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib")
         self._buffers: dict[int, torch.Tensor] = {}
-        self._started: dict[int, list[tuple[torch.Tensor, Future[None]]]] = {}
-        for round_ in range(ROUNDS_AHEAD):
-            self._start(round_)
+        self._started: dict[int, list[_Read]] = {}
 
     def sizes(self, round_: int) -> list[int]:
         sizes = [0] * self._ranks
@@ -50,15 +48,20 @@ class Outbox:
 
     def pack(self, round_: int, outgoing: torch.Tensor) -> None:
         """Wait for this round's reads, and put each rank's bytes in `outgoing`. Rounds must come in order."""
-        started = self._started.pop(round_)
-        for _, read in started:
-            read.result()
-        sources = [data.numpy() for data, _ in started]
-        starts = [read.start for read in self._reads[round_]]
-        remaining = outgoing.numpy()
+        if not round_:
+            for ahead in range(ROUNDS_AHEAD):
+                self._start(ahead)
+        reads = self._started.pop(round_)
+        for read in reads:
+            for part in read.parts:
+                part.result()
+        starts, remaining = [read.pattern.start for read in reads], outgoing.numpy()
         for _, pattern in self._asked.pop(round_, []):
-            n = bisect.bisect_right(starts, pattern.start) - 1
-            pattern.gather(sources[n], starts[n], remaining)
+            cover, data, _ = reads[bisect.bisect_right(starts, pattern.start) - 1]
+            if pattern == cover:
+                remaining[: len(data)] = data.numpy()
+            else:
+                pattern.gather(data.numpy(), cover.start, remaining)
             remaining = remaining[pattern.nbytes :]
         self._start(round_ + ROUNDS_AHEAD)
 
@@ -68,13 +71,28 @@ class Outbox:
     def _start(self, round_: int) -> None:
         self._started[round_] = []
         slot, position = round_ % ROUNDS_AHEAD, 0
-        for read in self._reads[round_]:
+        for pattern in self._covers.pop(round_, []):
             if slot not in self._buffers:
-                with torch.inference_mode(False):
-                    self._buffers[slot] = torch.empty(self._quota, dtype=torch.uint8, device="cpu")
-            data = self._buffers[slot][position : position + len(read)]
-            file, offset = self._addresses.locate(read.start)
-            stored = StoredTensor(file.name, torch.uint8, (len(read),), file, offset)
-            copy = Copy(View(stored, 0, stored.shape, (1,)), data)
-            self._started[round_].append((data, self._pool.submit(self._read, copy)))
-            position += len(read)
+                self._buffers[slot] = allocate((self._most,), torch.uint8, torch.device("cpu"))
+            data = self._buffers[slot][position : position + pattern.nbytes]
+            file, offset = self._addresses.locate(pattern.start)
+            stored = StoredTensor(file.name, torch.uint8, (pattern.stop - pattern.start,), file, offset)
+            view = View(stored, 0, (*pattern.counts, pattern.length), (*pattern.strides, 1))
+            parts = Copy(view, data.view(view.shape)).split(_PART_BYTES)
+            self._started[round_].append(_Read(pattern, data, [self._pool.submit(self._read, p) for p in parts]))
+            position += len(data)
+
+
+def _cover(asked: Iterable[Pattern]) -> list[Pattern]:
+    """What to read, in order: one range for patterns that interleave or ranges that touch, the rest as it is."""
+    cover: list[Pattern] = []
+    for pattern in sorted(set(asked)):
+        while cover and _joins(cover[-1], pattern):
+            last = cover.pop()
+            pattern = Pattern(last.start, max(last.stop, pattern.stop) - last.start)
+        cover.append(pattern)
+    return cover
+
+
+def _joins(first: Pattern, second: Pattern) -> bool:
+    return second.start < first.stop or (second.start == first.stop and not (first.counts or second.counts))
