@@ -119,6 +119,27 @@ def test_a_stale_file_beside_an_index(tmp_path, tensors, stem, suffix):
         wl.plan(tmp_path)
 
 
+def test_some_other_safetensors_beside_a_pickled_model(tmp_path, tensors):
+    write_model(tmp_path, tensors, stem="pytorch_model", suffix=".bin")
+    save_file({"w": torch.ones(1)}, tmp_path / "consolidated.safetensors")
+    assert_same(wl.load(tmp_path), tensors)
+    save_file({"w": torch.ones(1)}, tmp_path / "value_head.safetensors")
+    with refused("value_head.safetensors and pytorch_model.bin"):
+        wl.plan(tmp_path)
+
+
+def test_the_parent_of_the_wanted_folder(model):
+    with refused("has no weights", f"such as {model}"):
+        wl.plan(model.parent)
+
+
+def test_a_name_that_a_checkpoint_lacks(model):
+    checkpoint = wl.open_checkpoint(model)
+    assert checkpoint.get("lm_head.wieght") is None
+    with refused("did you mean 'lm_head.weight'", error=KeyError):
+        checkpoint["lm_head.wieght"]
+
+
 def test_shards_of_an_earlier_save(model):
     newer = llama_tensors(seed=1)
     write_model(model, newer, shards=2)

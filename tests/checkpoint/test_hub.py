@@ -147,6 +147,26 @@ def test_a_hub_that_ignores_range_is_downloaded_from(hub, commit, tensors):
     assert_same(read_all(open_checkpoint(REPO)), tensors)
 
 
+def test_a_signed_address_is_used_until_it_expires_and_gets_no_token(hub, commit, model, tensors, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+    with faults.WebServer() as cdn:
+        cdn.put(SHARD, (model / SHARD).read_bytes())
+        hub.inject(faults.status(302, Location=f"{cdn.url}/{SHARD}?signature=x"), path=SHARD)
+        checkpoint = open_checkpoint(f"hf://{REPO}")
+        assert_same(read_all(checkpoint), tensors)
+        cdn.inject(faults.status(403), times=1)
+        assert_same(read_all(checkpoint), tensors)
+    assert sum(SHARD in request.path for request in hub.requests) == 2
+    assert not any("Authorization" in request.headers for request in cdn.requests)
+
+
+def test_an_open_checkpoint_keeps_its_revision(hub, commit):
+    checkpoint = open_checkpoint(REPO)
+    assert all(open_checkpoint(checkpoint, revision=same) is checkpoint for same in (None, "main", commit))
+    with refused("revision='v2'"):
+        open_checkpoint(checkpoint, revision="v2")
+
+
 def test_a_shard_that_the_commit_lacks(hub, model):
     (model / SHARD).unlink()
     hub.commit(REPO, model)

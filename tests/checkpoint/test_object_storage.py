@@ -205,6 +205,22 @@ def test_secrets_in_a_url_are_sent_but_never_shown(web, model, tensors, fault):
     assert not any(secret in shown for secret in ("alice", "hunter2", "t0psecret"))
 
 
+def test_credentials_that_may_read_but_not_list(s3, model, tensors):
+    store = Store(s3, f"s3://{BUCKET}")
+    store.upload(model)
+    store.inject(faults.status(403), path="quant", method="HEAD")
+    checkpoint = open_checkpoint(f"{store.url}/{INDEX}")
+    assert checkpoint.read_json("quantize_config.json") is None
+    assert_same(wl.load(checkpoint), tensors)
+
+
+def test_a_files_version_follows_its_contents(store, model):
+    before = open_checkpoint(f"{store.upload(model)}/{SHARD}").files[0].version
+    assert open_checkpoint(f"{store.url}/{SHARD}").files[0].version == before
+    store.put(SHARD, (model / SHARD).read_bytes()[:-2] + b"\1\2")
+    assert open_checkpoint(f"{store.url}/{SHARD}").files[0].version != before
+
+
 def test_a_url_signed_for_one_file(web, tensors):
     web.put("m/model.safetensors", save(tensors))
     web.inject(faults.status(403), path=".json")

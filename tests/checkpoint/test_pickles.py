@@ -200,6 +200,15 @@ def test_an_archive_saved_without_checksums(path):
     assert_same(wl.load(path), ONE)
 
 
+def test_a_record_with_no_name(path):
+    """Found by fuzzing."""
+    torch.save(ONE, path)
+    start, _, end = path.read_bytes().rpartition(b"weights/data.pkl")
+    path.write_bytes(start + b"\0eights/data.pkl" + end)
+    with refused(path, "not one that torch.save wrote"):
+        wl.plan(path)
+
+
 def test_a_flipped_bit_in_the_pickle(path):
     torch.save({"weight": torch.ones(1)}, path)
     path.write_bytes(path.read_bytes().replace(b"\x06\0\0\0weight", b"\x06\0\0\0wfight"))

@@ -124,6 +124,12 @@ def test_an_index_whose_shards_are_all_gone_is_a_leftover(model, tensors, assert
     assert_clean(model)
 
 
+def test_an_adapter_in_the_models_folder_is_not_passed_over_in_silence(model, assert_clean, caplog):
+    (model / "adapter_model.safetensors").touch()
+    assert_clean(model)
+    assert "lora=" in caplog.text
+
+
 def test_shards_in_a_subfolder(model, assert_clean):
     (model / "shards").mkdir()
     for path in model.glob("*.safetensors"):

@@ -2,6 +2,7 @@
 
 from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.checkpoint.config import ConfigSource, ModelConfig
+from weightlib.checkpoint.discovery import Presharded
 from weightlib.checkpoint.folder import Folder
 from weightlib.checkpoint.jsonfile import decode_text, parse_json, read_json_file
 from weightlib.checkpoint.opening import Source, open_adapter_files, open_checkpoint
@@ -14,6 +15,7 @@ __all__ = [
     "Folder",
     "Handle",
     "ModelConfig",
+    "Presharded",
     "Source",
     "Storage",
     "StoredTensor",

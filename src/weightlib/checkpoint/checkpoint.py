@@ -7,6 +7,7 @@ from typing import Any
 from weightlib.checkpoint.config import ModelConfig
 from weightlib.checkpoint.folder import Folder
 from weightlib.checkpoint.storage import Storage, StoredTensor
+from weightlib.errors import UnknownNameError, did_you_mean
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -23,6 +24,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
     #: Where the files are, and the name there of each of `files`. A checkpoint in memory has neither.
     folder: Folder | None = None
     filenames: tuple[str, ...] = ()
+    #: Adapters by name, for `load_lora`.
+    adapters: dict[str, object] = field(default_factory=dict)
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -36,7 +39,16 @@ class Checkpoint(Mapping[str, StoredTensor]):
         """The object in a JSON file beside the weights, or `None` if there is no such file."""
         return self.folder.read_json(filename) if self.folder else None
 
+    def add_adapter(self, name: str, source: object) -> None:
+        """Register a LoRA adapter (a source or an `Adapter`) for `load_lora`. It is opened when it is loaded."""
+        self.adapters[name] = source
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.tensors.get(name, default)  # Without the search for a hint.
+
     def __getitem__(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
+            raise UnknownNameError(f"{self.name} has no tensor {name!r}{did_you_mean(str(name), self.tensors)}")
         return self.tensors[name]
 
     def __contains__(self, name: object) -> bool:

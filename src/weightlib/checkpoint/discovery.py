@@ -1,28 +1,48 @@
 """Decides which of a folder's files hold the model, from their names and the index."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from weightlib.checkpoint import limits
 from weightlib.checkpoint.folder import Folder
-from weightlib.errors import CheckpointError, did_you_mean
+from weightlib.checkpoint.local import LocalFolder
+from weightlib.errors import CheckpointError, did_you_mean, printable
+
+_log = logging.getLogger(__name__)
 
 _FORMATS = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))  # In order of preference.
 INDEX_SUFFIX = ".index.json"
 WEIGHTS_SUFFIXES = tuple(suffix for suffixes in _FORMATS for suffix in suffixes)
 ADAPTER = "adapter_model"
+SHARDS_MANIFEST = "weightlib-shards.json"
 #: The stems that transformers and diffusers look for.
-_USUAL = re.compile(r"(model|pytorch_model|diffusion_pytorch_model)(-\d+-of-\d+)?\.[a-z]+(\.index\.json)?")
-_VARIANT = re.compile(r"(model|pytorch_model|diffusion_pytorch_model)\.(fp16|bf16|fp32|ema|non_ema)[.-].*")
+_STEM = "(model|pytorch_model|diffusion_pytorch_model)"
+_USUAL = re.compile(rf"{_STEM}(-\d+-of-\d+)?\.(safetensors|bin|pt|pth|ckpt)(\.index\.json)?")
+_VARIANT = re.compile(rf"{_STEM}\.(fp16|bf16|fp32|ema|non_ema)[.-].*")
 _SHARD = re.compile(r"(.*[-_.])(\d{1,9})([-_]of[-_])(\d{1,9})(\..+)")
 _NOT_WEIGHTS = re.compile(
     r"\.|(optim|optimizer|scheduler|lr_scheduler|scaler|rng_state|random_states|sampler|dl_state_dict"
     r"|training_args|training_state|trainer_state|custom_checkpoint|tokenizer|openvino|ggml)s?[-_.\d]"
-    r"|.*optim_states\.pt$"
+    r"|.*[-_.]optim(izer)?(_states?)?\.[a-z]+$"
 )
-_PICK_ONE = "Pass the wanted file or index as the source to pick one, or remove the other"
+
+
+class Presharded(CheckpointError):
+    """The source is a folder of ranks' shares. Loading catches this, and reads the manifest in `folder`."""
+
+    folder: Folder
+
+    @classmethod
+    def at(cls, folder: Folder) -> Self:
+        error = cls(
+            f"{folder.name} is pre-sharded, so it is not one checkpoint. "
+            "Pass it to load() or plan() with its mesh, or open its source"
+        )
+        error.folder = folder
+        return error
 
 
 class Selection(NamedTuple):
@@ -40,12 +60,21 @@ def select_file(folder: Folder, filename: str) -> Selection:
 
 def select_model(folder: Folder) -> Selection:
     present = folder.filenames()
-    names = [name for name in present if not _NOT_WEIGHTS.match(name)]
-    if selection := _select(folder, [name for name in names if not name.startswith(ADAPTER)]):
-        return selection
-    if any(name.startswith(ADAPTER) or name == "adapter_config.json" for name in names):
-        raise adapter_is_not_a_model(folder.name)
-    raise _no_weights(folder, present)
+    if SHARDS_MANIFEST in present:
+        raise Presharded.at(folder)
+    if "weightlib-incomplete.json" in present and "weightlib-checksums.json" not in present:
+        raise CheckpointError(
+            f"{folder.name} is incomplete: the command that writes it is still running, or was stopped. "
+            "Run it again to finish it"
+        )
+    has_adapter = any(name.startswith(ADAPTER) for name in present)
+    selection = _select(folder, [n for n in present if not _NOT_WEIGHTS.match(n) and not n.startswith(ADAPTER)])
+    if selection is None:
+        is_adapter = has_adapter or "adapter_config.json" in present
+        raise adapter_is_not_a_model(folder.name) if is_adapter else _no_weights(folder, present)
+    if has_adapter:
+        _log.warning("%s also holds an adapter, which is merged only if it is passed as lora=", printable(folder.name))
+    return selection
 
 
 def select_adapter(folder: Folder) -> Selection:
@@ -64,27 +93,37 @@ def adapter_is_not_a_model(name: str) -> CheckpointError:
     )
 
 
-def _select(folder: Folder, names: Collection[str]) -> Selection | None:
+def _select(folder: Folder, names: list[str]) -> Selection | None:
+    usual = _in_natural_order(name for name in names if _USUAL.fullmatch(name) and not name.endswith(INDEX_SUFFIX))
+    if usual:
+        names = [name for name in names if not _is_copy(name, usual)]
     orphaned_indexes: list[str] = []
     for suffixes in _FORMATS:
-        own = _without_copies([name for name in names if name.removesuffix(INDEX_SUFFIX).endswith(suffixes)])
+        own = [name for name in names if name.removesuffix(INDEX_SUFFIX).endswith(suffixes)]
         indexes = [name for name in own if name.endswith(INDEX_SUFFIX)]
         files = _in_natural_order(name for name in own if not name.endswith(INDEX_SUFFIX))
         if selection := _select_among(folder, files, indexes):
+            if usual and not selection.index_name and set(usual).isdisjoint(files):
+                # value_head.safetensors must not pass for a copy of pytorch_model.bin.
+                raise _rivals(folder, [_label(files), _label(usual)])
             return selection
         orphaned_indexes += indexes
     # Reading it reports its shards as missing.
     return _read_index(folder, min(orphaned_indexes)) if orphaned_indexes else None
 
 
-def _without_copies(names: list[str]) -> list[str]:
-    """Drop what publishers ship beside the main weights: other precisions and their own layout."""
-    if not any(_USUAL.fullmatch(name) for name in names):
-        return names
-    if any(name.startswith("pytorch_model") and _USUAL.fullmatch(name) for name in names):
-        # Beside pytorch_model.bin, any file may be a .bin or .pt. Only model.* is a rival.
-        return [name for name in names if _USUAL.fullmatch(name) or name.endswith(".safetensors")]
-    return [name for name in names if not name.startswith("consolidated") and not _VARIANT.fullmatch(name)]
+def _is_copy(name: str, usual: list[str]) -> bool:
+    """Whether a file is what publishers ship beside `usual`: their own layout, another precision or runtime."""
+    if name.startswith("consolidated") or _VARIANT.fullmatch(name):
+        return True
+    return usual[-1].startswith("pytorch_model") and ".safetensors" not in name and not _USUAL.fullmatch(name)
+
+
+def _rivals(folder: Folder, sets: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"{folder.name} holds {len(sets)} sets of weights that may differ: {' and '.join(sets)}. "
+        "Pass the wanted file or index as the source to pick one, or remove the other"
+    )
 
 
 def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selection | None:
@@ -101,9 +140,7 @@ def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selec
     else:
         rivals = single + [_label(shards) for shards in series if _USUAL.fullmatch(shards[0])]
     if len(rivals) > 1:
-        raise CheckpointError(
-            f"{folder.name} holds {len(rivals)} sets of weights that may differ: {' and '.join(rivals)}. {_PICK_ONE}"
-        )
+        raise _rivals(folder, rivals)
     if live:
         return live[0]
     if not files:
@@ -180,7 +217,9 @@ def _in_natural_order(names: Iterable[str]) -> list[str]:
 def _no_weights(folder: Folder, present: Collection[str]) -> CheckpointError:
     found = ", ".join(sorted(present)[:8]) + (", ..." if len(present) > 8 else "")
     remedy = "Pass the folder or file that holds them"
-    if any(name.endswith(".gguf") for name in present):
+    if isinstance(folder, LocalFolder) and (inside := folder.weights_below(WEIGHTS_SUFFIXES)):
+        remedy = f"Pass the folder that holds them, such as {inside}"
+    elif any(name.endswith(".gguf") for name in present):
         remedy = "weightlib does not read GGUF, so use the model's safetensors release"
     elif any(name.endswith(".distcp") for name in present):
         remedy = "Join the distributed checkpoint with torch.distributed.checkpoint.format_utils.dcp_to_torch_save"

@@ -21,6 +21,8 @@ class Folder(ABC):
     name: str
     #: The commit that all files come from, where there is such a thing.
     revision: str | None = None
+    #: The branch or tag that `revision` was resolved from.
+    asked_revision: str | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -17,7 +17,7 @@ from weightlib.checkpoint.folder import Folder
 from weightlib.checkpoint.hub_cache import COMMIT, NotedHandle, RepoCache
 from weightlib.checkpoint.local import LocalFile, no_such_path
 from weightlib.checkpoint.ranges import TIMEOUT, Filler, RangedFile, RangeIgnored, range_header
-from weightlib.checkpoint.retry import describe, is_transient, status_of, with_retries
+from weightlib.checkpoint.retry import BadResponse, describe, is_transient, status_of, with_retries
 from weightlib.checkpoint.storage import Handle, Storage
 from weightlib.errors import CheckpointError, ConfigError, ReadError, WeightlibError, did_you_mean
 
@@ -44,15 +44,16 @@ class HubFolder(Folder):
         self.cache = RepoCache(repo)
         self._prefix = ""
         self._reachable, self._only_cached = not constants.HF_HUB_OFFLINE, False
+        self.asked_revision = revision = revision or "main"
         try:
-            self.revision = self._resolve(revision or "main")
+            self.revision = self._resolve(revision)
             self._entries = self._list()
         except WeightlibError:
             raise
         except Exception as cause:
-            raise _explain(cause, repo, revision or "main", CheckpointError) from None
+            raise _explain(cause, repo, revision, CheckpointError) from None
         if not in_place:
-            self.cache.record_commit(revision or "main", self.revision)
+            self.cache.record_commit(revision, self.revision)
 
     @classmethod
     def locate(cls, source: str, revision: str | None) -> tuple[Self, str | None]:
@@ -158,6 +159,7 @@ class HubFile(RangedFile):
         self.remote = folder.in_place
         self._repo, self._commit = folder.repo, folder.revision
         self._local: LocalFile | None = None
+        self._signed_url: str | None = None
 
     def prepare(self) -> None:
         if self.remote or self._local is not None:
@@ -205,16 +207,20 @@ class HubFile(RangedFile):
             raise self.explain(cause) from None
 
     def _request(self, offset: int, buffer: memoryview) -> None:
-        url = hf_hub_url(self._repo, self.path_in_repo, revision=self._commit)
-        headers = {
-            **build_hf_headers(),
-            "Range": range_header(offset, len(buffer)),
-            "Accept-Encoding": "identity",
-        }
+        """The Hub limits how often it may be asked, so the address that it redirects to is used while it lasts."""
+        signed = self._signed_url
+        url = signed or hf_hub_url(self._repo, self.path_in_repo, revision=self._commit)
+        headers = {"Range": range_header(offset, len(buffer)), "Accept-Encoding": "identity"}
+        headers |= {} if signed else build_hf_headers()
         with get_session().stream("GET", url, headers=headers, timeout=TIMEOUT, follow_redirects=True) as reply:
+            if signed and reply.status_code in (400, 401, 403, 404, 410):
+                self._signed_url = None
+                raise BadResponse("the file's signed address has expired")
             if reply.status_code >= 400:
                 reply.read()
                 hf_raise_for_status(reply)
+            if reply.history and reply.url.netloc != reply.history[0].url.netloc:
+                self._signed_url = str(reply.url)
             self.check_reply(reply.status_code, reply.headers, offset, len(buffer))
             filler = Filler(buffer)
             for chunk in reply.iter_bytes():

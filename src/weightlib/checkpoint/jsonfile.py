@@ -6,6 +6,7 @@ from collections import Counter
 from typing import Any
 
 from weightlib.checkpoint import limits
+from weightlib.checkpoint.collector import collector_paused
 from weightlib.checkpoint.damage import describe_impostor
 from weightlib.errors import CheckpointError, WeightlibError
 
@@ -21,7 +22,8 @@ def parse_json(data: bytes, name: str, error: type[WeightlibError] = CheckpointE
         check_json_size(data)
         # A DOS end-of-file mark or NUL padding may follow the text.
         text = decode_text(data).rstrip("\x1a\0")
-        value = json.loads(text, object_pairs_hook=_without_conflicts)
+        with collector_paused():
+            value = json.loads(text, object_pairs_hook=_without_conflicts)
         _check_depth(value)
     except RecursionError:
         raise error(f"{name} is nested more than {limits.MAX_JSON_DEPTH} deep. Replace the file") from None

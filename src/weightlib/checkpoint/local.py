@@ -5,6 +5,8 @@ import os
 import stat
 import threading
 from collections.abc import Collection
+from itertools import chain, islice
+from pathlib import Path
 from typing import Self
 
 from weightlib.checkpoint.folder import Folder
@@ -70,6 +72,7 @@ class LocalFile(Storage):
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{self.name} is not a regular file. Put the file itself in its place")
         self.size = status.st_size
+        self.version = str(status.st_mtime_ns)
         self.identity = _identity(status)
 
     def open(self) -> LocalHandle:
@@ -134,6 +137,14 @@ class LocalFolder(Folder):
 
     def path(self, filename: str) -> str:
         return os.path.join(self.name, filename)
+
+    def weights_below(self, suffixes: tuple[str, ...]) -> str | None:
+        """A subfolder that holds weights, as a training run or a Hub cache has. It is only for a hint."""
+        files = chain(*(islice(Path(self.name).glob(pattern), 10_000) for pattern in ("*/*", "snapshots/*/*")))
+        try:
+            return max((str(file.parent) for file in files if file.suffix in suffixes), default=None)
+        except OSError:
+            return None
 
 
 def no_such_path(source: str) -> str:

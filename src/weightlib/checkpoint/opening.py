@@ -55,8 +55,8 @@ def _open(source: Source, revision: str | None, select: Callable[[Folder], Selec
         hint = "its state_dict()" if hasattr(source, "state_dict") else "a path, Hub id, URL or mapping of tensors"
         raise ConfigError(f"a source cannot be a {type(source).__name__}. Pass {hint}")
     if isinstance(source, Checkpoint):
-        if revision is not None and source.revision is None:
-            raise ConfigError(f"revision={revision!r} is for Hub ids, and {source.name} is not one. Leave it out")
+        if revision not in (None, source.revision, source.folder and source.folder.asked_revision):
+            raise ConfigError(f"revision={revision!r} is not the one that {source.name} was opened at. Leave it out")
         return source
     if revision is not None:
         raise ConfigError(f"revision={revision!r} is for Hub ids, not for tensors in memory. Leave it out")

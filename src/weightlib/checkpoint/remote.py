@@ -26,23 +26,19 @@ _EXTRAS = {
 }
 _EXTRAS |= {"http": "http", "https": "http"}
 #: What the back ends call the things that change when an object is replaced.
-_VERSION_KEYS = {
-    "size",
-    "etag",
-    "generation",
-    "versionid",
-    "version_id",
-    "md5hash",
-    "crc32c",
-    "blob_id",
-    "ino",
-}
-_VERSION_KEYS |= {"mtime", "lastmodified", "last_modified", "modify", "created"}
+_VERSION_KEYS = (
+    *("etag", "generation", "versionid", "version_id", "md5hash", "crc32c", "blob_id"),
+    *("mtime", "lastmodified", "last_modified", "modify", "created", "ino"),
+)
 #: These read through one connection or file position, so concurrent requests would mix up their bytes.
 _SERIAL_PROTOCOLS = {"tar", "zip", "libarchive", "ftp", "sftp", "ssh", "smb"}
 _CHUNK = 1 << 20
 
 T = TypeVar("T")
+
+
+class Denied(CheckpointError):
+    """The server refused the credentials, or there are none."""
 
 
 def connect(url: str, revision: str | None) -> tuple[Any, str]:
@@ -64,6 +60,7 @@ def connect(url: str, revision: str | None) -> tuple[Any, str]:
 
 def ask(request: Callable[[], T], name: str, url: str) -> T | None:
     """The answer to a question about `name`, with retries, or `None` if there is no such object."""
+    error: type[CheckpointError]
     try:
         return with_retries(request)
     except WeightlibError:
@@ -71,13 +68,13 @@ def ask(request: Callable[[], T], name: str, url: str) -> T | None:
     except Exception as cause:
         status, kind = status_of(cause), type(cause).__name__
         if status in (401, 403) or isinstance(cause, PermissionError) or "Credentials" in kind:
-            fault = f"access was denied ({describe(cause, url)}). Check the credentials and their rights"
+            error, fault = Denied, f"access was denied ({describe(cause, url)}). Check the credentials and their rights"
         elif status in (404, 410) or isinstance(cause, FileNotFoundError):
             return None
         else:
-            fault = f"{describe(cause, url)}. Check the URL, the network and the server"
+            error, fault = CheckpointError, f"{describe(cause, url)}. Check the URL, the network and the server"
     # Outside the handler, since the back end's own error may quote credentials.
-    raise CheckpointError(f"cannot open {name}: {fault}")
+    raise error(f"cannot open {name}: {fault}")
 
 
 class FsspecFolder(Folder):
@@ -126,7 +123,10 @@ class FsspecFolder(Folder):
     def has(self, filename: str) -> bool:
         # Credentials may allow reading a file but not listing its folder.
         if self._listing is None or "/" in filename:
-            return self.info(self._path_of(filename), self.path(filename)) is not None
+            try:
+                return self.info(self._path_of(filename), self.path(filename)) is not None
+            except Denied:
+                return False  # Which is how S3 then says that a file is absent.
         return filename in self._listing
 
     def file(self, filename: str) -> Storage:
@@ -149,6 +149,7 @@ class FsspecFile(RangedFile):
         self._folder, self._path, self._url = folder, path, folder.url
         self.name, self.size = name, info["size"]
         self._version = _version(info)
+        self.version = next((str(self._version[key]) for key in _VERSION_KEYS if self._version.get(key)), None)
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
         with self._folder.turn:
@@ -203,4 +204,4 @@ class S3File(FsspecFile):
 
 
 def _version(info: dict[str, Any]) -> dict[str, Any]:
-    return {key.lower(): value for key, value in info.items() if key.lower() in _VERSION_KEYS}
+    return {key.lower(): value for key, value in info.items() if key.lower() in (*_VERSION_KEYS, "size")}

@@ -12,6 +12,8 @@ from weightlib.errors import WeightlibError
 ATTEMPTS = 6
 _FIRST_WAIT = 0.2
 _LONGEST_WAIT = 30.0
+#: Back ends retry too, so one attempt can be long. None is added after this many seconds.
+_PATIENCE = 90.0
 _TRANSIENT_STATUSES = (408, 425, 429, 500, 502, 503, 504)
 _PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError, ImportError)
 # By name, so that no back end has to be imported.
@@ -35,11 +37,12 @@ class BadResponse(Exception):
 
 def with_retries(request: Callable[[], T], attempts: int | None = None) -> T:
     """Call `request` until it succeeds, fails for good or runs out of attempts. Raises its last error."""
+    deadline = time.monotonic() + _PATIENCE
     for attempt in range((attempts or ATTEMPTS) - 1):
         try:
             return request()
         except Exception as error:
-            if not is_transient(error):
+            if not is_transient(error) or time.monotonic() > deadline:
                 raise
             wait = max(_FIRST_WAIT * 2**attempt * _jitter.uniform(0.5, 1.5), _retry_after(error))
         time.sleep(min(wait, _LONGEST_WAIT))

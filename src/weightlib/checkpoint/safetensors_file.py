@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 
 from weightlib.checkpoint import limits
+from weightlib.checkpoint.collector import collector_paused
 from weightlib.checkpoint.folder import read_bytes
 from weightlib.checkpoint.jsonfile import check_json_size, repeated_key
 from weightlib.checkpoint.storage import Handle, Storage, StoredTensor
@@ -57,7 +58,8 @@ def read_header(file: Storage, handle: Handle, start: bytes) -> dict[str, Stored
         _raise_truncated(file, data_start)
     header = start[8:data_start] + read_bytes(handle, len(start), max(data_start - len(start), 0))
     try:
-        return _tensors(_entries(header), file, data_start)
+        with collector_paused():
+            return _tensors(_entries(header), file, data_start)
     except RecursionError:
         raise CheckpointError(f"{file.name} has a header that is nested too deep. {_REMEDY}") from None
     except ValueError as cause:

@@ -25,6 +25,8 @@ class Storage(ABC):
     size: int
     #: Whether each request is costly, so that many should be in flight and near ones joined.
     remote: bool = False
+    #: Differs once the contents do, as an ETag does. `None` if unknown, or if a commit pins them.
+    version: str | None = None
 
     def prepare(self) -> None:  # noqa: B027
         """Do what must precede reading, such as a download. Only called if a plan needs these bytes."""

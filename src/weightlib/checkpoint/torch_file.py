@@ -63,8 +63,9 @@ def _read_zip(file: Storage, handle: Handle) -> _Located:
     except zipfile.BadZipFile:
         raise ValueError("the zip directory at its end is missing or broken") from None
     # Every record is in one top folder, named after the file when it was saved.
-    records = {record.filename.partition("/")[2]: record for record in archive.infolist() if not record.is_dir()}
-    if len(records) != sum(not record.is_dir() for record in archive.infolist()) or "data.pkl" not in records:
+    files = [record for record in archive.infolist() if not record.filename.endswith("/")]
+    records = {record.filename.partition("/")[2]: record for record in files}
+    if len(records) != len(files) or "data.pkl" not in records:
         raise Unusable("is a zip archive, but not one that torch.save wrote")
     if "constants.pkl" in records:
         raise HoldsCode("a TorchScript program")

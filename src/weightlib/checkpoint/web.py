@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from fsspec.asyn import sync
 
-from weightlib.checkpoint.discovery import INDEX_SUFFIX, WEIGHTS_SUFFIXES
+from weightlib.checkpoint.discovery import INDEX_SUFFIX, SHARDS_MANIFEST, WEIGHTS_SUFFIXES
 from weightlib.checkpoint.folder import Folder
 from weightlib.checkpoint.ranges import TIMEOUT, Filler, RangedFile, range_header
 from weightlib.checkpoint.remote import ask, connect
@@ -51,6 +51,8 @@ class WebFolder(Folder):
 
     def filenames(self) -> Collection[str]:
         found = {name for file in _USUAL_FILES for name in (file, file + INDEX_SUFFIX) if self.has(name)}
+        if not found and self.has(SHARDS_MANIFEST):
+            return {SHARDS_MANIFEST}
         if not found and self._denied:
             raise CheckpointError(f"cannot open {self.name}: access was denied. Check the credentials")
         if not found:
@@ -108,7 +110,7 @@ class WebFolder(Folder):
 class WebFile(RangedFile):
     def __init__(self, filesystem: Any, url: str, name: str, version: _Version) -> None:
         self._filesystem, self._url, self._version = filesystem, url, version
-        self.name, self.size = name, version.size
+        self.name, self.size, self.version = name, version.size, version.etag or version.modified
 
     def fetch(self, offset: int, buffer: memoryview) -> None:
         sync(self._filesystem.loop, self._fetch, offset, buffer)
