@@ -10,20 +10,28 @@ from weightlib.errors import (
     QuantError,
     ReadError,
     SplitError,
+    StaleWeightsError,
     UnknownNameError,
     WeightlibError,
+    WriteError,
 )
-from weightlib.loader import load, plan
+from weightlib.loader import load, load_into, plan
+from weightlib.loading.adapters import load_lora
+from weightlib.loading.filling import FillReport
 from weightlib.loading.model import Share
 from weightlib.loading.plan import Plan
 from weightlib.loading.result import LoadStats, Weights
 from weightlib.options import LoadConfig
+from weightlib.weights.adapter import Adapter
 from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
+from weightlib.weights.lora import LoraWeight
 from weightlib.weights.module import CompositeWeight, WeightModule
 from weightlib.weights.outputs import PackedModule
 from weightlib.weights.quant import QuantConfig, QuantWeight
+from weightlib.weights.unmerged import LoraFactors, LoraShare
 
 __all__ = [
+    "Adapter",
     "AdapterError",
     "AtomicWeight",
     "Checkpoint",
@@ -33,8 +41,12 @@ __all__ = [
     "ConfigError",
     "DeclarationError",
     "DeviceError",
+    "FillReport",
     "LoadConfig",
     "LoadStats",
+    "LoraFactors",
+    "LoraShare",
+    "LoraWeight",
     "ModelConfig",
     "PackedModule",
     "Plan",
@@ -44,11 +56,15 @@ __all__ = [
     "ReadError",
     "Share",
     "SplitError",
+    "StaleWeightsError",
     "UnknownNameError",
     "WeightModule",
     "WeightlibError",
     "Weights",
+    "WriteError",
     "load",
+    "load_into",
+    "load_lora",
     "open_checkpoint",
     "plan",
 ]

@@ -21,9 +21,7 @@ class WeightlibError(Exception):
         lines = [f"{len(self.problems)} problems:"]
         lines += [f"  - {printable(problem)}" for problem in self.problems[:_LISTED_PROBLEMS]]
         if len(self.problems) > _LISTED_PROBLEMS:
-            lines.append(
-                f"  ... and {len(self.problems) - _LISTED_PROBLEMS} more (see the error's .problems)"
-            )
+            lines.append(f"  ... and {len(self.problems) - _LISTED_PROBLEMS} more (see the error's .problems)")
         return "\n".join(lines)
 
 
@@ -57,6 +55,18 @@ class DeviceError(WeightlibError):
 
 class ReadError(WeightlibError):
     """Reading failed, or the data turned out to be unusable."""
+
+
+class WriteError(WeightlibError):
+    """Writing or uploading failed."""
+
+
+class StaleWeightsError(ReadError):
+    """A reload failed after it had begun to write. The tensors in `stale` must not be used until one succeeds."""
+
+    def __init__(self, *problems: str, stale: Iterable[str] = ()) -> None:
+        super().__init__(*problems)
+        self.stale = tuple(stale)
 
 
 class UnknownNameError(WeightlibError, KeyError):

@@ -1,5 +1,6 @@
 """The options of a load. Importing this does not import torch, so the command line can list them at once."""
 
+import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -30,9 +31,7 @@ def _to_dtype(value: object) -> object:
     name = str(value).lower().removeprefix("torch.")
     dtype = getattr(torch, _DTYPE_NAMES.get(name, name), None)
     if dtype not in (torch.bfloat16, torch.float16, torch.float32, torch.float64):
-        raise ValueError(
-            f"{value} is not bfloat16, float16, float32 or float64; for narrower types use quantize"
-        )
+        raise ValueError(f"{value} is not bfloat16, float16, float32 or float64; for narrower types use quantize")
     return dtype
 
 
@@ -53,6 +52,7 @@ def _not_a_bool(value: object) -> object:
 
 if TYPE_CHECKING:
     import torch
+    from torch.distributed.device_mesh import DeviceMesh
 
     _DType = torch.dtype | None
     _Device = torch.device
@@ -94,12 +94,8 @@ class LoadConfig(BaseModel):
     hidden_tp_size: _Size = Field(1, description="The cut of the hidden dimension, for 2D tensor parallelism")
     hidden_tp_rank: _Rank = Field(0, description="This rank along the hidden dimension")
     split_vocab: bool = Field(True, description="Cut the embedding and the head; otherwise they stay whole")
-    bias_on_rank0: bool = Field(
-        False, description="Give zeros for a row-parallel bias on all ranks but the first"
-    )
-    vision: bool = Field(
-        True, description="Load a multimodal model's vision tower, whole, on the first stage"
-    )
+    bias_on_rank0: bool = Field(False, description="Give zeros for a row-parallel bias on all ranks but the first")
+    vision: bool = Field(True, description="Load a multimodal model's vision tower, whole, on the first stage")
     layout: Literal["checkpoint", "fused"] = Field(
         "checkpoint", description="Stored names and axis order, or one fused vocabulary for every family"
     )
@@ -108,22 +104,19 @@ class LoadConfig(BaseModel):
     lora: Any = Field(None, description="An adapter to merge, or several with weights")
     dequantize: bool = Field(False, description="Return ordinary weights for quantized modules")
     quantize: str | None = Field(None, description="Quantize the linears to this scheme while loading")
-    pad: bool = Field(
-        False, description="Pad an FFN width that does not divide into whole quantization groups"
-    )
+    pad: bool = Field(False, description="Pad an FFN width that does not divide into whole quantization groups")
     revision: str | None = Field(None, description="The Hub branch, tag or commit")
     reader: Literal["auto", "pread", "direct", "mapped"] = Field(
         "auto", description="How local files are read; default: chosen for each read"
     )
+    mmap: bool = Field(False, description="Map a pre-sharded folder's files, so that a host's processes share one copy")
     progress: bool = Field(True, description="Show a progress bar when standard error is a terminal")
 
     def __init__(self, **options: Any) -> None:
         try:
             super().__init__(**options)
         except ValidationError as error:
-            raise ConfigError(
-                *(problem for found in error.errors() for problem in _describe(found))
-            ) from None
+            raise ConfigError(*(problem for found in error.errors() for problem in _describe(found))) from None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -137,6 +130,16 @@ class LoadConfig(BaseModel):
         if problems:
             raise ConfigError(*problems)
         return self
+
+    @classmethod
+    def from_env(cls, **options: Any) -> Self:
+        """This process's ranks from torchrun's variables and the sizes given. The local rank picks the GPU."""
+        return cls(**importlib.import_module("weightlib.cluster").options_from_env(**options))
+
+    @classmethod
+    def from_device_mesh(cls, mesh: "DeviceMesh", **options: Any) -> Self:
+        """This process's sizes, ranks and device from a mesh whose dimensions are named "tp", "pp" and so on."""
+        return cls(**importlib.import_module("weightlib.cluster").options_from_mesh(mesh) | options)
 
     def replace(self, **options: Any) -> Self:
         """A validated copy with some options changed."""
@@ -168,9 +171,7 @@ def resolve_options(config: LoadConfig | None, options: Mapping[str, Any]) -> Lo
 def mesh_of(config: LoadConfig) -> Mesh:
     parts = config._parts()
     parts["vocab_tp"] = parts["tp"] if config.split_vocab else Part()
-    return Mesh(
-        parts, pad=config.pad, vocab_multiple=_FUSED_VOCAB_MULTIPLE if config.layout == "fused" else 1
-    )
+    return Mesh(parts, pad=config.pad, vocab_multiple=_FUSED_VOCAB_MULTIPLE if config.layout == "fused" else 1)
 
 
 def cuts_anything(config: LoadConfig) -> bool:
@@ -186,7 +187,5 @@ def _describe(error: Mapping[str, Any]) -> tuple[str, ...]:
     if error["type"] == "extra_forbidden":
         return (f"unknown option {name!r}{did_you_mean(name, LoadConfig.model_fields)}",)
     if name == "expert_placement":
-        return (
-            "expert_placement: expected a list of expert ids for each EP rank, or such lists by layer number",
-        )
+        return ("expert_placement: expected a list of expert ids for each EP rank, or such lists by layer number",)
     return (f"{name}: {cause}",) if cause else (f"{name}={error['input']!r}: {error['msg']}",)

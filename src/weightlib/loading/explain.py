@@ -35,9 +35,7 @@ def _patches(value: Lazy, depth: int) -> Iterator[str]:
     indent = "  " * depth
     steps = {}
     for patch in value.patches[:_SHOWN_PATCHES]:
-        places = (
-            Run(start, patch.runs[axis].size) for start, axis in zip(patch.corner, patch.axes, strict=True)
-        )
+        places = (Run(start, patch.runs[axis].size) for start, axis in zip(patch.corner, patch.axes, strict=True))
         yield f"{indent}[{', '.join(map(_run, places))}] <- {_source(patch, value)}"
         if isinstance(patch.source, Computed):
             steps[patch.source.step] = None

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.errors import CheckpointError, DeclarationError, SplitError, did_you_mean
+from weightlib.checkpoint.names import without_prefix
+from weightlib.errors import CheckpointError, ConfigError, DeclarationError, SplitError, did_you_mean
 from weightlib.options import LoadConfig, cuts_anything
 from weightlib.planning.lazy import Lazy
 from weightlib.splits import Experts, Heads, Part, Vocab
@@ -16,7 +17,7 @@ from weightlib.weights.atomic import AsStored, CkptWeightInfo
 from weightlib.weights.blueprint import Blueprint
 from weightlib.weights.family import Family, find_family, known_model_types
 from weightlib.weights.module import WeightModule, subclasses
-from weightlib.weights.names import Names
+from weightlib.weights.names import Names, Verbatim
 from weightlib.weights.planner import Planner
 from weightlib.weights.quant import QuantConfig, QuantWeight
 
@@ -39,15 +40,24 @@ class PlannedModel(NamedTuple):
     share: Share
     #: `None` for a model that is loaded as stored.
     family: Family | None
-    planner: Planner
+    #: `None` where the outputs were cut beforehand.
+    planner: Planner | None
+    adapters: Sequence[Any] = ()
+
+    @property
+    def root(self) -> str:
+        """What the stored names of the text model begin with."""
+        return self.planner.names.root[1] if self.planner else ""
 
 
 def plan_model(checkpoint: Checkpoint, options: LoadConfig) -> PlannedModel:
+    if options.mmap:
+        raise ConfigError("mmap=True needs a pre-sharded source: write one with `weightlib shard`")
     adapters = open_adapters(options.lora)
     planner, family, layers, checks = walk_model(checkpoint, options, adapters)
     blueprint = planner.finish()
     blueprint.checks += checks
-    return PlannedModel(blueprint, share_of(planner, layers), family, planner)
+    return PlannedModel(blueprint, share_of(planner, layers), family, planner, adapters)
 
 
 def walk_model(
@@ -60,7 +70,10 @@ def walk_model(
         config = adapter.model_config(config)
     found = find_family(config)
     family = found(config) if found and config else None
-    if family is None and (cuts_anything(options) or options.layout == "fused" or options.quantize):
+    needs_family = cuts_anything(options) or options.layout == "fused" or options.quantize
+    if family and family.is_presumed and not (needs_family or adapters or not options.vision):
+        family = None
+    if family is None and needs_family:
         raise _unknown_family(checkpoint)
     names = Names(checkpoint, (family.roots[0], family.root_in(checkpoint)) if family else ("", ""))
     planner = Planner(names, options, [quant, *adapters])
@@ -86,6 +99,15 @@ def walk_model(
     )
 
 
+def unwrapped(checkpoint: Checkpoint) -> Checkpoint:
+    """Drop the attribute under which a trainer's own module holds a model of a known family."""
+    family = find_family(checkpoint.config)
+    layers = tuple(root + family.layer_prefix for root in family.roots) if family else ()
+    if not layers or any(name.startswith(layers) for name in checkpoint.tensors):
+        return checkpoint
+    return without_prefix(checkpoint, layers[0])
+
+
 def share_of(planner: Planner, layers: range) -> Share:
     mesh = planner.mesh()
     heads = {d.name: d.heads(mesh) for d in reversed(planner.dimensions.alignment) if isinstance(d, Heads)}
@@ -99,9 +121,7 @@ def share_of(planner: Planner, layers: range) -> Share:
     for bound in planner.bound:
         axes = bound.parts[0][0].axes
         if axes and isinstance(axes[0], Experts) and bound.layer is not None and bound.layer in layers:
-            experts[bound.layer] = tuple(
-                e for e in axes[0].select(planner.mesh(bound.layer)) if e is not None
-            )
+            experts[bound.layer] = tuple(e for e in axes[0].select(planner.mesh(bound.layer)) if e is not None)
     own_heads = heads.get("heads", range(0))
     return Share(layers, own_heads, heads.get("KV heads", own_heads), vocab, experts)
 
@@ -110,9 +130,7 @@ def _add_family(planner: Planner, family: Family, quant: QuantConfig | None) -> 
     options, names = planner.options, planner.names
     layers = range(0)
     with planner.problems.collect():
-        layers = stage_layers(
-            family.num_layers, Part(options.pp_rank, options.pp_size), options.pp_boundaries
-        )
+        layers = stage_layers(family.num_layers, Part(options.pp_rank, options.pp_size), options.pp_boundaries)
     first, last = options.pp_rank == 0, options.pp_rank == options.pp_size - 1
     stored_layers = _stored_layers(planner, family)
     for weight in family.inputs():
@@ -156,9 +174,7 @@ def _check_expert_options(planner: Planner) -> None:
         return
     sparse = {bound.layer for bound in planner.bound if bound.parts[0][0].stored.is_stack}
     if not sparse:
-        planner.problems.add(
-            SplitError("expert_placement is given, but this model has no experts: leave it out")
-        )
+        planner.problems.add(SplitError("expert_placement is given, but this model has no experts: leave it out"))
     elif isinstance(placement, dict) and (extra := [layer for layer in placement if layer not in sparse]):
         planner.problems.add(SplitError(f"expert_placement names layers {extra}, which have no experts"))
 
@@ -180,20 +196,19 @@ def _undeclared(stored: Iterable[str], names: Names, quant: QuantConfig | None) 
 
 def _as_stored(name: str, keep_dtype: bool) -> WeightModule:
     # Nothing says which of an undeclared model's matrices are linears, so none is quantized on a guess.
-    return AsStored(name, [CkptWeightInfo(name)], keep_dtype=keep_dtype, quantizable=False)
+    return AsStored(Verbatim(name), [CkptWeightInfo(Verbatim(name))], keep_dtype=keep_dtype, quantizable=False)
 
 
 def _unknown_family(checkpoint: Checkpoint) -> DeclarationError:
     config = checkpoint.config
     if config is None:
-        what = (
-            "has no config.json, so its family is unknown; give one with open_checkpoint(source, config=...)"
-        )
+        what = "has no config.json, so its family is unknown; give one with open_checkpoint(source, config=...)"
     else:
         hint = did_you_mean(config.model_type or "", set(known_model_types()) - {config.model_type})
-        what = f"is of no known family: model_type {config.model_type!r}{hint}, architectures {config.architectures}"
+        kind = f"model_type {config.model_type!r}{hint}, architectures {list(config.architectures or ())}"
+        what = f"is of no known family: {kind}"
     return DeclarationError(
-        f"{checkpoint.name} {what}. It can only be loaded whole, with layout='checkpoint'. To cut, fuse or quantize it, "
-        "declare its family by subclassing weightlib.models.Decoder, in your program or in a package with a "
-        f"'weightlib.plugins' entry point. Known model types: {', '.join(known_model_types())}"
+        f"{checkpoint.name} {what}. It can only be loaded whole, with layout='checkpoint'. "
+        "To cut, fuse or quantize it, declare its family by subclassing weightlib.models.Decoder, in your program "
+        f"or in a package with a 'weightlib.plugins' entry point. Known model types: {', '.join(known_model_types())}"
     )

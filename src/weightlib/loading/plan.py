@@ -1,14 +1,21 @@
 """A rank's load, worked out from headers alone."""
 
 import time
+from typing import TYPE_CHECKING
 
 from weightlib.checkpoint import Checkpoint
+from weightlib.loading.base import remembered
 from weightlib.loading.explain import explain
 from weightlib.loading.model import PlannedModel, Share
+from weightlib.loading.resident import Resident, writes_for
 from weightlib.loading.result import LoadStats, Weights
+from weightlib.loading.teamwork import Teamwork
+from weightlib.loading.update import adapted_spots
 from weightlib.options import LoadConfig
-from weightlib.runtime.executor import Executor
 from weightlib.weights.blueprint import PostProcess
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Plan:
@@ -41,17 +48,20 @@ class Plan:
         """Which stored elements an output is made from, and how."""
         return explain(self._model.blueprint, name)
 
-    def run(self, *, post_process: PostProcess | None = None) -> Weights:
-        """Read the tensors. `post_process(module, tensors)` runs last, on the device, once for each module."""
-        return self._run(
-            Executor(self.config.reader, self.config.progress), post_process, time.perf_counter()
-        )
+    def run(self, *, group: "ProcessGroup | None" = None, post_process: PostProcess | None = None) -> Weights:
+        """Read the tensors. The arguments are those of `load`."""
+        return self._run(Teamwork(group), post_process, time.perf_counter())
 
-    def _run(self, executor: Executor, post_process: PostProcess | None, started: float) -> Weights:
-        loaded = self._model.blueprint.run(executor, post_process)
+    def _run(self, team: Teamwork, post_process: PostProcess | None, started: float) -> Weights:
+        executor = team.executor(self.checkpoint, self._model)
+        with team.together():
+            loaded = self._model.blueprint.run(executor, post_process)
         kept = sum({id(tensor): tensor.nbytes for tensor in loaded.tensors.values()}.values())
-        stats = LoadStats(executor.bytes_read, kept, time.perf_counter() - started)
-        return Weights(self.checkpoint, self._model, loaded, stats, post_process)
+        base = remembered(self.checkpoint, hold=True)
+        resident = Resident(*loaded, self.config, self.share, base, self._model.root, post_process)
+        if self.config.lora is not None:
+            resident.adapted = adapted_spots(writes_for(resident, self._model), self.checkpoint)
+        return Weights(resident, LoadStats(executor.bytes_read, kept, time.perf_counter() - started))
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self.names)} tensors, {self.nbytes:,} bytes, from {self.checkpoint.name}>"

@@ -1,18 +1,25 @@
 """What a load returns."""
 
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
-from weightlib.checkpoint import Checkpoint
+from weightlib.checkpoint import Source
 from weightlib.errors import QuantError, UnknownNameError, did_you_mean
-from weightlib.loading.model import PlannedModel, Share
+from weightlib.loading.model import Share
+from weightlib.loading.reload import Stream, reload
+from weightlib.loading.resident import Resident
+from weightlib.loading.teamwork import Teamwork
 from weightlib.options import LoadConfig
-from weightlib.weights.blueprint import Loaded, PostProcess
-from weightlib.weights.outputs import Output, PackedModule
+from weightlib.weights.outputs import PackedModule
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -27,28 +34,20 @@ class LoadStats:
 class Weights(Mapping[str, torch.Tensor]):
     """One rank's tensors by name, and what a server cannot see in them."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        model: PlannedModel,
-        loaded: Loaded,
-        stats: LoadStats,
-        post_process: PostProcess | None,
-    ) -> None:
+    def __init__(self, resident: Resident, stats: LoadStats) -> None:
+        #: Of the load, or of the last reload.
         self.stats = stats
-        self._checkpoint = checkpoint
-        self._model = model
-        self._tensors, self._outputs = loaded
-        self._post_process = post_process
+        self._resident = resident
+        self._tensors, self._outputs = resident.tensors, resident.outputs
 
     @property
     def config(self) -> LoadConfig:
-        return self._model.blueprint.options
+        return self._resident.options
 
     @property
     def share(self) -> Share:
         """This rank's layers, heads, real vocabulary range and global expert ids."""
-        return self._model.share
+        return self._resident.share
 
     @cached_property
     def quant(self) -> Mapping[str, PackedModule]:
@@ -60,33 +59,47 @@ class Weights(Mapping[str, torch.Tensor]):
 
         A module that is not packed is only converted, so a model with both kinds needs no special case.
         """
-        outputs = self._by_module.get(module)
-        if outputs is None:
-            raise UnknownNameError(
-                f"{module} is not among this rank's modules{did_you_mean(module, self._by_module)}"
-            )
-        if self._post_process is not None:
-            raise QuantError(
-                f"{module} went through post_process, so its layout is unknown: load without the hook"
-            )
+        outputs = [self._outputs[name] for name in self._by_module.get(module, ())]
+        if not outputs:
+            raise UnknownNameError(f"{module} is not among this rank's modules{did_you_mean(module, self._by_module)}")
+        if self._resident.post_process is not None:
+            raise QuantError(f"{module} went through post_process, so its layout is unknown: load without the hook")
         tensors = {o.component: self[o.name].mT if o.transposed else self[o.name] for o in outputs}
         packed = outputs[0].packed
         values = tensors["weight"] if packed is None else packed._dequantize(tensors)
         return values.to(dtype, memory_format=torch.contiguous_format, copy=packed is None).contiguous()
 
+    def reload(
+        self,
+        source: Source | Stream | None = None,
+        *,
+        partial: bool = False,
+        group: "ProcessGroup | None" = None,
+        **changes: Any,
+    ) -> Self:
+        """Put new values at the same addresses.
+
+        `source` is anything that `load` takes, or a stream of (name, full tensor) pairs; with `partial`, it may
+        hold only some tensors. `changes` may set `lora` (`None` removes the adapter), `expert_placement` and
+        `revision`. Without a source, only what they affect is read again. A failure after the first write
+        raises `StaleWeightsError`, and any later reload that succeeds mends those tensors.
+        """
+        started = time.perf_counter()
+        bytes_read = reload(self._resident, source, partial, changes, Teamwork(group))
+        self.stats = LoadStats(bytes_read, self.stats.bytes_kept, time.perf_counter() - started)
+        return self
+
     @cached_property
-    def _by_module(self) -> dict[str, list[Output]]:
-        modules: dict[str, list[Output]] = {}
-        for output in self._outputs.values():
-            if not output.name.endswith(".bias"):
-                modules.setdefault(output.module, []).append(output)
+    def _by_module(self) -> dict[str, list[str]]:
+        modules: dict[str, list[str]] = {}
+        for name, output in self._outputs.items():
+            if not name.endswith(".bias"):
+                modules.setdefault(output.module, []).append(name)
         return modules
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if name not in self._tensors:
-            raise UnknownNameError(
-                f"{name} is not among this rank's tensors{did_you_mean(str(name), self._tensors)}"
-            )
+            raise UnknownNameError(f"{name} is not among this rank's tensors{did_you_mean(str(name), self._tensors)}")
         return self._tensors[name]
 
     def __contains__(self, name: object) -> bool:

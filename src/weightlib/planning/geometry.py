@@ -37,9 +37,7 @@ class Along(NamedTuple):
             partial = 0 if run.repeat == 1 and run.stop == size else run.length
             if any(value % self.elements for value in (position, run.start, run.stride, partial)):
                 return None
-            runs.append(
-                Run(self.count(run.start), self.count(run.length), run.repeat, self.count(run.stride))
-            )
+            runs.append(Run(self.count(run.start), self.count(run.length), run.repeat, self.count(run.stride)))
         return Selection.from_runs(runs)
 
 

@@ -53,9 +53,7 @@ class Lazy(NamedTuple):
     patches: tuple[Patch, ...]
 
     @classmethod
-    def whole(
-        cls, source: StoredTensor | Stack | Computed | None, shape: Shape, dtype: torch.dtype
-    ) -> "Lazy":
+    def whole(cls, source: StoredTensor | Stack | Computed | None, shape: Shape, dtype: torch.dtype) -> "Lazy":
         if 0 in shape:
             return cls(shape, dtype, ())
         runs = tuple([Run(0, size) for size in shape])
@@ -104,10 +102,7 @@ class Lazy(NamedTuple):
 
     def element(self, index: int) -> "Lazy":
         """`self[index]`."""
-        patches = [
-            Patch(p.source, p.runs, p.axes[1:], p.corner[1:])
-            for p in self.narrow(0, index, index + 1).patches
-        ]
+        patches = [Patch(p.source, p.runs, p.axes[1:], p.corner[1:]) for p in self.narrow(0, index, index + 1).patches]
         return Lazy(self.shape[1:], self.dtype, tuple(patches))
 
     def unsqueeze(self, axis: int) -> "Lazy":
@@ -125,9 +120,7 @@ class Lazy(NamedTuple):
             tensors = [_reshaped(tensor, shape[1:]) for tensor in patch.source.tensors]
             return Lazy.whole(Stack(tensors), shape, self.dtype)
         if not isinstance(patch.source, StoredTensor) or prod(patch.source.shape) != prod(shape):
-            raise ValueError(
-                f"only a whole stored tensor of {prod(shape)} elements can take the shape {shape}"
-            )
+            raise ValueError(f"only a whole stored tensor of {prod(shape)} elements can take the shape {shape}")
         return Lazy.whole(_reshaped(patch.source, shape), shape, self.dtype)
 
     def transposed(self) -> "Lazy":

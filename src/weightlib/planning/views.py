@@ -81,9 +81,7 @@ def copy_of(tensor: StoredTensor, runs: Sequence[Run], target: torch.Tensor) -> 
     return strided_copy(tensor, offset, axes, target)
 
 
-def strided_copy(
-    tensor: StoredTensor, offset: int, axes: list[tuple[int, int, int]], target: torch.Tensor
-) -> Copy:
+def strided_copy(tensor: StoredTensor, offset: int, axes: list[tuple[int, int, int]], target: torch.Tensor) -> Copy:
     """A copy from (source stride, target stride, size) triples, put in storage order with the fewest axes."""
     shape: list[int] = []
     strides: list[int] = []

@@ -10,6 +10,7 @@ from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.planning.lazy import Lazy
 from weightlib.planning.views import Copy, View
 from weightlib.runtime import staging
+from weightlib.runtime.batches import batched
 from weightlib.runtime.convert import convert
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.progress import progress_bar
@@ -17,7 +18,7 @@ from weightlib.runtime.reader import Reader
 from weightlib.runtime.tasks import Fill, Task, tasks_for
 from weightlib.runtime.workers import Budget, run_in_threads
 
-SCRATCH_BYTES = 64 << 20
+SCRATCH_BYTES = 48 << 20
 _PARALLEL_DOWNLOADS = 4
 
 
@@ -43,8 +44,12 @@ class Executor:
     def run(self, tasks: Sequence[Task]) -> None:
         """Run tasks in the order of their bytes in the files."""
         ordered, sources = survey(tasks)
-        with self.reading(sources) as reader:
-            self.perform(ordered, reader.read, reader.threads)
+        try:
+            with self.reading(sources) as reader:
+                ordered = batched(ordered, reader)
+                self.perform(ordered, reader.read, reader.threads)
+        finally:
+            ordered.clear()  # A worker's traceback reaches this list, and through it every output.
 
     @contextlib.contextmanager
     def reading(self, sources: Iterable[StoredTensor]) -> Iterator[Reader]:

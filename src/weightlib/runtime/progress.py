@@ -19,9 +19,7 @@ def progress_bar(
     # tqdm's monitor thread would outlive the load.
     unmonitored = type("Bar", (tqdm,), {"monitor_interval": 0})
     lock = threading.Lock()
-    with unmonitored(
-        total=total_bytes(), desc=label, unit="B", unit_scale=True, unit_divisor=1024, leave=False
-    ) as bar:
+    with unmonitored(total=total_bytes(), desc=label, unit="B", unit_scale=True, unit_divisor=1024, leave=False) as bar:
 
         def advance(nbytes: int) -> None:
             with lock:

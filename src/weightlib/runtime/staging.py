@@ -10,7 +10,7 @@ from weightlib.errors import DeviceError
 from weightlib.planning.views import Copy
 
 SLOTS = 8
-SLOT_BYTES = 8 << 20
+SLOT_BYTES = 4 << 20
 
 
 class Link(Protocol):

@@ -107,9 +107,7 @@ class StepTask(NamedTuple):
         else:
             operands = [self.step.operand_tile(o, self.element, self.box) for o in self.step.operands]
         for operand in operands:
-            for task in tasks_for(
-                [(operand, torch.empty(operand.shape, dtype=operand.dtype, device="meta"))]
-            ):
+            for task in tasks_for([(operand, torch.empty(operand.shape, dtype=operand.dtype, device="meta"))]):
                 yield from task.views(tiled)
 
     def run(self, transfer: Transfer) -> None:
@@ -129,8 +127,7 @@ class StepTask(NamedTuple):
             fresh = {
                 n: self.step.operand_tile(operand, self.element, tile)
                 for n, operand in enumerate(self.step.operands)
-                if previous is None
-                or any(tile[a.axis] != previous[a.axis] for _, a in following(operand.geometry))
+                if previous is None or any(tile[a.axis] != previous[a.axis] for _, a in following(operand.geometry))
             }
             yield tile, fresh
             previous = tile
@@ -171,9 +168,7 @@ def tasks_for(fills: Iterable[Fill]) -> Iterator[Task]:
                 yield from map(CopyTask, copy_of(source, runs, target).split(COPY_BYTES))
             elif isinstance(source, Stack):
                 for index, element in _elements(runs[0], target):
-                    yield from map(
-                        CopyTask, copy_of(source.tensors[index], runs[1:], element).split(COPY_BYTES)
-                    )
+                    yield from map(CopyTask, copy_of(source.tensors[index], runs[1:], element).split(COPY_BYTES))
             else:
                 _want(source, runs, target, wanted)
     # Everything wanted of a step is gathered first, so that a tile is computed once for all its uses.
@@ -230,9 +225,7 @@ def _boxes(step: Step, parts: Sequence[_Wanted]) -> Iterator[Box]:
             run, grain = part.runs[position + len(geometry)], step.grain[along.axis]
             start = run.start // along.cells * along.elements
             stop = -(-run.stop // along.cells) * along.elements
-            needed[along.axis] = range(
-                start - start % grain, min(stop + -stop % grain, step.shape[along.axis])
-            )
+            needed[along.axis] = range(start - start % grain, min(stop + -stop % grain, step.shape[along.axis]))
         for axis, span in enumerate(needed):
             spans[axis].append(span)
     return itertools.product(*map(_merged, spans))

@@ -36,9 +36,7 @@ def local_experts(count: int, part: Part, placement: Sequence[Sequence[int]] | N
     """The global ids of a rank's experts. `placement` lists them for every rank, and may repeat them."""
     if placement is None:
         if part.size > count:
-            raise SplitError(
-                f"ep_size={part.size} leaves a rank empty: use at most {count}, the expert count"
-            )
+            raise SplitError(f"ep_size={part.size} leaves a rank empty: use at most {count}, the expert count")
         each, spare = divmod(count, part.size)
         start = part.rank * each + min(part.rank, spare)
         return range(start, start + each + (part.rank < spare))
@@ -46,9 +44,7 @@ def local_experts(count: int, part: Part, placement: Sequence[Sequence[int]] | N
         raise SplitError(f"expert_placement must list experts for each of the ep_size={part.size} ranks")
     placed = {expert for experts in placement for expert in experts}
     if unknown := placed - set(range(count)):
-        raise SplitError(
-            f"expert_placement names experts {sorted(unknown)}, but ids run from 0 to {count - 1}"
-        )
+        raise SplitError(f"expert_placement names experts {sorted(unknown)}, but ids run from 0 to {count - 1}")
     if absent := set(range(count)) - placed:
         raise SplitError(f"expert_placement puts experts {sorted(absent)} on no rank: place every expert")
     return placement[part.rank]

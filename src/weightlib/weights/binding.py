@@ -12,7 +12,7 @@ from weightlib.splits.fused import Axis
 from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
 from weightlib.weights.contents import Packed, Plain
 from weightlib.weights.module import Leaf
-from weightlib.weights.names import EXPERT, Names, fill_layer, module_of
+from weightlib.weights.names import EXPERT, Names, Verbatim, fill_layer, module_of
 from weightlib.weights.stored import StoredModule, UnevenExperts
 
 
@@ -56,7 +56,7 @@ def locate(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> 
     def find(spellings: Sequence[str]) -> str | None:
         for spelling in spellings:
             template = names.resolve(spelling, layer)
-            first = template.replace(EXPERT, "0")
+            first = template if isinstance(template, Verbatim) else template.replace(EXPERT, "0")
             if any(names.companion(first, component) in names.tensors for component in leaf.stored_as):
                 return template
         return None
@@ -67,20 +67,20 @@ def locate(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> 
             infos, found = alternative, others
 
     modules = []
-    for info, template, (segment, axes) in zip(infos, found, _axes(declaration, infos), strict=True):
+    for info, template, (segment, axes) in zip(infos, found, stored_axes(declaration, infos), strict=True):
         borrowed = None if template else find(info.ties)
         # A fused weight has no place for a gap, but a process_fun can cope with one.
         if not (template or borrowed) and info.optional and (declaration.process_fun or not any(found)):
             continue
         template = template or _likeliest(info, names, layer, found)
         experts = None
-        if EXPERT in template:
+        if EXPERT in template and not isinstance(template, Verbatim):
             if axes is not None and not (axes and isinstance(axes[0], Experts)):
                 axes = (Experts(), *axes)
             declared = axes[0].size if axes and isinstance(axes[0], Experts) else None
             experts = range(declared or _count_experts(template, leaf, names))
         segment = segment or module_of(template).rpartition(".")[2]
-        modules.append(StoredModule(names, options, info, template, axes, segment, experts, borrowed))
+        modules.append(StoredModule(names, options, info, template, axes, segment, experts, borrowed, layer))
     return modules
 
 
@@ -95,9 +95,7 @@ def read_whole(leaf: Leaf, stored: StoredModule) -> list[Held]:
                 parts += read_whole(leaf, expert)
         problems.raise_any()
         if any(part.content.shape != parts[0].content.shape for part in parts):
-            raise CheckpointError(
-                f"the experts of {stored.template} differ in shape, so they cannot stack"
-            ) from None
+            raise CheckpointError(f"the experts of {stored.template} differ in shape, so they cannot stack") from None
         count = len(parts)
         return [part._replace(axes=(Experts(count), *part.axes[1:])) for part in parts]
     except CheckpointError:
@@ -121,7 +119,7 @@ def declared_axes(declaration: AtomicWeight) -> tuple[Axis, ...] | None:
     return tuple(Dim(axis) if axis is None or isinstance(axis, int) else axis for axis in declaration.split)
 
 
-def _axes(
+def stored_axes(
     declaration: AtomicWeight, infos: Sequence[CkptWeightInfo]
 ) -> Iterator[tuple[str, tuple[Axis, ...] | None]]:
     """For each stored tensor: the name of its segment, and its axes."""
@@ -158,7 +156,5 @@ def _count_experts(template: str, leaf: Leaf, names: Names) -> int:
     total = next(expert for expert in count(1) if not is_stored(expert))
     # Without a count to go by, a gap must not pass for the end.
     before = template.partition(EXPERT)[0]
-    numbers = (
-        name.removeprefix(before).partition(".")[0] for name in names.tensors if name.startswith(before)
-    )
+    numbers = (name.removeprefix(before).partition(".")[0] for name in names.tensors if name.startswith(before))
     return max([total, *(int(number) + 1 for number in numbers if number.isdecimal() and len(number) < 6)])

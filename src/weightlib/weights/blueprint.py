@@ -30,6 +30,8 @@ class Loaded(NamedTuple):
     tensors: dict[str, torch.Tensor]
     #: The blueprint's outputs, and those of its opaque weights, whose shapes were not known before.
     outputs: dict[str, Output]
+    #: Outputs that share the memory of the output named.
+    shared: dict[str, str]
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Blueprint:
     #: Computed only for the errors that they raise.
     checks: list[Lazy] = field(default_factory=list)
     opaque: list[tuple[Opaque, Mesh]] = field(default_factory=list)
-    #: Outputs that share the memory of the output named.
+    #: Weights that share the memory of the output named. The checkpoint layout lists only those that are stored.
     aliases: dict[str, str] = field(default_factory=dict)
     #: Outputs that the config ties to the output named, though both are stored. Equal ones share memory.
     claimed_ties: dict[str, str] = field(default_factory=dict)
@@ -58,28 +60,33 @@ class Blueprint:
         return [(check, allocate(check.shape, check.dtype, _CPU)) for check in self.checks]
 
     def run(self, executor: Executor, post_process: PostProcess | None = None) -> Loaded:
-        device = self.options.device
         tensors: dict[str, torch.Tensor] = {}
         try:
-            for name, output in self.outputs.items():
-                if name not in self.aliases:
-                    tensors[name] = allocate(output.shape, output.dtype, device)
-            executor.fill([*self.check_fills(), *self.fills(tensors)])
+            tensors = self.materialize(executor)
             tensors = {name: tensors[self.aliases.get(name, name)] for name in self.outputs}
             self._share_equal_ties(tensors)
-            outputs = dict(self.outputs)
+            ties = (self.aliases | self.claimed_ties).items()
+            shared = {name: other for name, other in ties if tensors.get(name) is tensors[other]}
+            # Ranks differ in their opaque weights, so they cannot share the reading of them.
+            outputs, alone = dict(self.outputs), Executor(self.options.reader)
             for weight, mesh in self.opaque:
-                output = self.resolve(weight, mesh, executor)
-                tensors[output.name] = executor.tensors([output.value], device)[0]
+                output = self.resolve(weight, mesh, alone)
+                tensors[output.name] = alone.tensors([output.value], self.options.device)[0]
                 outputs[output.name] = output._replace(source=Lazy.zeros(output.shape, output.dtype))
-            return Loaded(
-                _post_processed(tensors, outputs, post_process) if post_process else tensors, outputs
-            )
+            executor.bytes_read += alone.bytes_read
+            return Loaded(_post_processed(tensors, outputs, post_process) if post_process else tensors, outputs, shared)
         except BaseException as error:
             # A kept error must not keep the outputs alive through its frames.
             tensors.clear()
             traceback.clear_frames(error.__traceback__)
             raise
+
+    def materialize(self, executor: Executor) -> dict[str, torch.Tensor]:
+        """A tensor for each output that is no alias."""
+        own = (output for name, output in self.outputs.items() if name not in self.aliases)
+        tensors = {output.name: allocate(output.shape, output.dtype, self.options.device) for output in own}
+        executor.fill([*self.check_fills(), *self.fills(tensors)])
+        return tensors
 
     def resolve(self, weight: Opaque, mesh: Mesh, executor: Executor) -> Output:
         """Read an opaque weight's whole tensors and run its callables. The output holds on to the result."""

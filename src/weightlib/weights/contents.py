@@ -95,9 +95,7 @@ class Packed(NamedTuple):
         components = [component for component in self.format.components if component.name in self.tensors]
 
         def decode(box: Box, *tiles: torch.Tensor) -> torch.Tensor:
-            parts = {
-                c.name: t if c.geometry else t.view(1, 1) for c, t in zip(components, tiles, strict=True)
-            }
+            parts = {c.name: t if c.geometry else t.view(1, 1) for c, t in zip(components, tiles, strict=True)}
             return self.format.decode(parts, tuple(map(len, box)))
 
         step = Step(

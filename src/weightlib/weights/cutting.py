@@ -41,9 +41,7 @@ class Dimensions:
         return all(dim.divides(mesh, mesh.part(dim).size) for dim in self.alignment)
 
 
-def cut(
-    content: Plain | Packed, selections: Sequence[Selection], is_stack: bool, name: str
-) -> Plain | Packed:
+def cut(content: Plain | Packed, selections: Sequence[Selection], is_stack: bool, name: str) -> Plain | Packed:
     """The part of `content` at one selection for each logical axis."""
     checks = tuple(check.take(0, selections[0]) for check in content.checks) if is_stack else content.checks
     if isinstance(content, Plain):

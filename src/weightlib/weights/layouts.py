@@ -1,6 +1,7 @@
 """The two output layouts: a weight's share fused under its declared name, or under its stored names."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import NamedTuple
 
@@ -29,25 +30,20 @@ class Share(NamedTuple):
 def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
     parts = [_one_stack(experts, bound.name) for experts in bound.parts]
     shares = [
-        cut(
-            part.content, [in_fused_order(axis, mesh) for axis in part.axes], part.stored.is_stack, bound.name
-        )
+        cut(part.content, [in_fused_order(axis, mesh) for axis in part.axes], part.stored.is_stack, bound.name)
         for part in parts
     ]
     checks = [check for share in shares for check in share.checks]
     module, at = module_of(bound.name), parts[0].row_axis
     if len({(*part.content.shape[:at], *part.content.shape[at + 1 :]) for part in parts}) > 1:
         shapes = ", ".join(f"{part.stored.label()} {list(part.content.shape)}" for part in parts)
-        raise CheckpointError(
-            f"{bound.name} cannot be fused from {shapes}: they must differ only in their rows"
-        )
+        raise CheckpointError(f"{bound.name} cannot be fused from {shapes}: they must differ only in their rows")
 
-    plain = [
-        _rounded(share, bound.declaration, mesh, options) for share in shares if isinstance(share, Plain)
-    ]
+    output = partial(Output, declared=bound.name, expert_layer=bound.layer if at else None)
+    plain = [_rounded(share, bound.declaration, mesh, options) for share in shares if isinstance(share, Plain)]
     if len(plain) == len(shares):
         value = concat(plain, at)
-        return Share([Output(bound.name, module, "weight", value.shape, value)], checks)
+        return Share([output(bound.name, module, "weight", value.shape, value)], checks)
 
     packed = _same_format(shares, [part.stored.label() for part in parts], bound.name)
     rows = [_segment_rows(part, mesh) for part in parts]
@@ -64,9 +60,7 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
     for component, value in _components(share):
         stored_shape = _stored_shape(share, component, value) if component.flat else value.shape
         outputs.append(
-            Output(
-                f"{module}.{component.name}", module, component.name, stored_shape, value, packed=described
-            )
+            output(f"{module}.{component.name}", module, component.name, stored_shape, value, packed=described)
         )
     return Share(outputs, checks)
 
@@ -80,9 +74,7 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
         # Experts that are stored one by one stay so, under their global ids.
         picks: list[tuple[int | None, int]] = [(None, 0)]
         if stored.experts is not None:
-            local = sorted(
-                {e - stored.experts.start for e in selections[0] if e is not None and e in stored.experts}
-            )
+            local = sorted({e - stored.experts.start for e in selections[0] if e is not None and e in stored.experts})
             selections[0], picks = Selection.of(local), list(enumerate(local))
         share = cut(part.content, selections, stored.is_stack, stored.label())
         checks += share.checks
@@ -98,28 +90,23 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
         else:
             described = _describe(share, _segment_rows(part, mesh), skip)
             for component, value in _components(share):
-                turn = (
-                    stored.info.transposed and share.format.keeps_axis_order and len(component.geometry) == 2
-                )
+                turn = stored.info.transposed and share.format.keeps_axis_order and len(component.geometry) == 2
                 turn = turn and component.name not in share.stored_shapes
                 value = value.transposed() if turn else value
                 tensors.append((component.name, value, _stored_shape(share, component, value), turn))
+        is_simple = len(bound.parts) == 1 and not skip and all(isinstance(axis, Dim) for axis in part.axes)
+        layer = bound.layer if stored.is_stack and not skip else None
         for name, value, shape, turn in tensors:
             names, shape = stored.own_names(name), shape[skip:]
-            outputs += [
-                Output(names[n], modules[n], name, shape, value, pick, turn, described) for pick, n in picks
-            ]
+            rest = (turn, described, bound.name, is_simple and not turn and described is None, layer)
+            outputs += [Output(names[n], modules[n], name, shape, value, pick, *rest) for pick, n in picks]
     return Share(outputs, checks)
 
 
 def _rounded(share: Plain, declaration: AtomicWeight, mesh: Mesh, options: LoadConfig) -> Lazy:
     casts = is_ordinary_float(share.dtype) and not declaration.keep_dtype
     dtype = (casts and options.dtype) or share.dtype
-    if (
-        options.bias_on_rank0
-        and declaration.summed_over is not None
-        and mesh.part(declaration.summed_over).rank
-    ):
+    if options.bias_on_rank0 and declaration.summed_over is not None and mesh.part(declaration.summed_over).rank:
         return Lazy.zeros(share.shape, dtype)
     return share.values.to(dtype)
 
@@ -138,9 +125,7 @@ def _one_stack(experts: Sequence[Held], name: str) -> Held:
     plain = [content for content in contents if isinstance(content, Plain)]
     if len(plain) == count:
         dtype = concat([content.values.to(content.dtype) for content in plain]).dtype
-        return experts[0]._replace(
-            content=Plain(concat([content.values for content in plain]), dtype, checks)
-        )
+        return experts[0]._replace(content=Plain(concat([content.values for content in plain]), dtype, checks))
     packed = _same_format(contents, [expert.stored.label() for expert in experts], name)
     tensors = {key: _join([content.tensors[key] for content in packed], 0, name) for key in packed[0].tensors}
     whole = packed[0]._replace(shape=(count, *packed[0].shape[1:]), tensors=tensors, checks=checks)
@@ -151,9 +136,7 @@ def _same_format(contents: Sequence[Plain | Packed], labels: Sequence[str], name
     formats = [content.format if isinstance(content, Packed) else None for content in contents]
     for label, found in zip(labels, formats, strict=True):
         if found != formats[0]:
-            first, other = (
-                f"{f.name} {dict(f.params)}" if f else "not quantized" for f in (formats[0], found)
-            )
+            first, other = (f"{f.name} {dict(f.params)}" if f else "not quantized" for f in (formats[0], found))
             raise QuantError(
                 f"{name} cannot be fused: {module_of(labels[0])} ({first}) and {module_of(label)} ({other}) "
                 f"are not stored alike. {_UNFUSED}"
@@ -165,9 +148,7 @@ def _fuse(component: Component, shares: Sequence[Packed], segment_counts: Sequen
     values = [share.tensors[component.name] for share in shares]
     if not component.geometry:
         scalars = [value.unsqueeze(len(value.shape)) for value in values]
-        return _join(
-            [s for s, count in zip(scalars, segment_counts, strict=True) for _ in range(count)], -1, module
-        )
+        return _join([s for s, count in zip(scalars, segment_counts, strict=True) for _ in range(count)], -1, module)
     for position, along in following(component.geometry):
         if along.axis == OUT:
             if any(share.shape[OUT] % along.elements for share in shares[:-1]):

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from weightlib.weights.atomic import AtomicWeight
     from weightlib.weights.blueprint import PostProcess
     from weightlib.weights.contents import Packed, Plain
-    from weightlib.weights.lora import LoraFactors
     from weightlib.weights.stored import StoredModule
+    from weightlib.weights.unmerged import LoraShare
 
 Class = TypeVar("Class", bound=type)
 
@@ -67,7 +67,7 @@ class WeightModule:
         device: torch.device | str | None,
         load_config: "LoadConfig | None",
         lora_name: str,
-    ) -> Mapping[str, "LoraFactors"]:
+    ) -> "LoraShare":
         """This rank's share of a named adapter's factors, unmerged. No base weight is read."""
         from weightlib.weights.unmerged import load_declared_lora
 
@@ -116,6 +116,9 @@ class Leaf(WeightModule):
         """Describe the whole of one of the weight's stored modules. Cutting and fusing come later."""
         raise NotImplementedError
 
+    def check_pieces(self, stored: "StoredModule") -> None:
+        """Raise if the module cannot be left to its `merge_fun`, which bypasses `read`."""
+
     def get_components(self) -> list["Leaf"]:
         return [self]
 
@@ -152,6 +155,9 @@ class Variant(Leaf):
     def read(self, stored: "StoredModule") -> "Plain | Packed":
         return self.info.read(stored)
 
+    def check_pieces(self, stored: "StoredModule") -> None:
+        self.info.check_pieces(stored)
+
 
 def subclasses(root: Class) -> Iterator[Class]:
     """Every class below `root`, once."""
@@ -164,9 +170,7 @@ def most_specific(matches: list[Class], subject: str) -> Class:
     finalists = [m for m in matches if not any(other is not m and issubclass(other, m) for other in matches)]
     if len(finalists) > 1:
         names = " and ".join(f"{found.__module__}.{found.__qualname__}" for found in finalists)
-        raise DeclarationError(
-            f"{names} both claim {subject}: narrow one, or make it a subclass of the other"
-        )
+        raise DeclarationError(f"{names} both claim {subject}: narrow one, or make it a subclass of the other")
     return finalists[0]
 
 

@@ -14,8 +14,12 @@ EXPERT = "{expert_id}"
 _HINTS = 8
 
 
+class Verbatim(str):
+    """A name that was found in a checkpoint, and so is no template."""
+
+
 def fill_layer(template: str, layer: int | None) -> str:
-    if "{i" not in template:
+    if "{i" not in template or isinstance(template, Verbatim):
         return template
     if layer is None:
         if "{i}" in template or "{i_1}" in template:
@@ -49,7 +53,7 @@ class Names:
     def resolve(self, template: str, layer: int | None) -> str:
         """The stored name, or the pattern of the experts' names."""
         declared, stored = self.root
-        if declared != stored and template.startswith(declared):
+        if declared != stored and template.startswith(declared) and not isinstance(template, Verbatim):
             template = stored + template.removeprefix(declared)
         return fill_layer(template, layer)
 

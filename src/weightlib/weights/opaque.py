@@ -40,9 +40,7 @@ class Opaque(NamedTuple):
         ]
         whole: torch.Tensor | None = None
         if declaration.process_fun:
-            whole = _tensor(
-                declaration.process_fun([t for _, ts in wholes for t in ts]), "process_fun", self.name
-            )
+            whole = _tensor(declaration.process_fun([t for _, ts in wholes for t in ts]), "process_fun", self.name)
         if declaration.split_func:
             if whole is None:
                 stacks = [ts[0] if stored.experts is None else torch.stack(ts) for stored, ts in wholes]
@@ -51,9 +49,7 @@ class Opaque(NamedTuple):
         if whole is not None:
             first = wholes[0][0]
             axes = declared_axes(declaration)
-            wholes = [
-                (StoredModule(first.names, options, CkptWeightInfo(self.name), self.name, axes), [whole])
-            ]
+            wholes = [(StoredModule(first.names, options, CkptWeightInfo(self.name), self.name, axes), [whole])]
 
         parts = []
         for stored, experts in wholes:
@@ -99,6 +95,7 @@ def bind_opaque(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None
 
 
 def _pieces(leaf: Leaf, stored: StoredModule) -> list[Lazy]:
+    leaf.check_pieces(stored)
     pieces = stored.pieces()
     leaf.declaration.refuse_packed(stored, pieces[0].dtype)
     return pieces

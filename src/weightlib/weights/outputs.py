@@ -65,6 +65,12 @@ class Output(NamedTuple):
     #: Stored order was kept, and that is [in, out].
     transposed: bool = False
     packed: PackedModule | None = None
+    #: The name of the weight that it is, or is part of, in the fused layout.
+    declared: str = ""
+    #: Whether that weight is this very tensor under another name.
+    same_when_fused: bool = False
+    #: The layer, if the first axis holds its local experts.
+    expert_layer: int | None = None
 
     @property
     def value(self) -> Lazy:

@@ -31,7 +31,7 @@ class Planner:
         self.problems = Problems()
         self._wrappers = [*wrappers, QuantizeTo(options.quantize) if options.quantize else None]
         self.bound: list[Bound] = []
-        self._kept: list[Bound | Opaque] = []
+        self.kept: list[Bound | Opaque] = []
         with self.problems.collect():
             check_device(options.device)
 
@@ -41,13 +41,11 @@ class Planner:
             weight = WeightModule.create(weight, wrapper)
         for leaf in weight.get_components():
             with self.problems.collect():
-                found = (bind_opaque if leaf.declaration.is_opaque else bind)(
-                    leaf, self.names, self.options, layer
-                )
+                found = (bind_opaque if leaf.declaration.is_opaque else bind)(leaf, self.names, self.options, layer)
                 if isinstance(found, Bound):
                     self.bound.append(found)
                 if found is not None and keep:
-                    self._kept.append(found)
+                    self.kept.append(found)
 
     @cached_property
     def dimensions(self) -> Dimensions:
@@ -82,7 +80,7 @@ class Planner:
         blueprint = Blueprint(self.options)
         lay_out = layouts.fused if self.options.layout == "fused" else layouts.as_stored
         tied: list[tuple[Bound, Output]] = []
-        for weight in self._kept:
+        for weight in self.kept:
             with self.problems.collect():
                 if isinstance(weight, Opaque):
                     blueprint.opaque.append((weight, self.mesh(weight.layer)))
@@ -121,11 +119,9 @@ def _tie(blueprint: Blueprint, tied: Sequence[tuple[Bound, Output]]) -> None:
             if not ties & {stored.names.resolve(name, earlier.layer) for name in other_stored.info.spellings}:
                 continue
             if output.value != other.value:
-                if not (
-                    stored.borrowed_from or other_stored.borrowed_from or blueprint.options.lora is not None
-                ):
+                if not (stored.borrowed_from or other_stored.borrowed_from or blueprint.options.lora is not None):
                     blueprint.claimed_ties[output.name] = other.name
-            elif stored.borrowed_from and blueprint.options.layout == "checkpoint":
+                continue
+            blueprint.aliases[output.name] = other.name
+            if stored.borrowed_from and blueprint.options.layout == "checkpoint":
                 del blueprint.outputs[output.name]
-            else:
-                blueprint.aliases[output.name] = other.name

@@ -27,6 +27,10 @@ def load_declared(
 ) -> dict[str, torch.Tensor]:
     options = declared_options(config, device)
     names = Names(open_checkpoint(source, revision=options.revision))
-    planner = Planner(names, options, open_adapters(options.lora))
+    adapters = open_adapters(options.lora)
+    planner = Planner(names, options, adapters)
     planner.add(weight, layer)
+    for adapter in adapters:
+        with planner.problems.collect():
+            adapter.check_all_used(whole_model=False)
     return planner.finish().run(Executor(options.reader), post_process).tensors

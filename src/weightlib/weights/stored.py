@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from weightlib.checkpoint import StoredTensor
-from weightlib.errors import CheckpointError
+from weightlib.errors import CheckpointError, WeightlibError
 from weightlib.options import LoadConfig
 from weightlib.planning.geometry import elementwise
 from weightlib.planning.lazy import Lazy, Shape, Stack, concat
@@ -43,6 +43,7 @@ class StoredModule:
     experts: range | None = None
     #: The tied tensor that is read in place of an absent one.
     borrowed_from: str | None = None
+    layer: int | None = None
 
     @cached_property
     def shape(self) -> tuple[int | None, ...] | None:
@@ -160,13 +161,11 @@ class StoredModule:
         expected = (self.shape or ())[self.experts is not None :]
         if self.info.transposed:
             expected = expected[::-1]
-        if len(shape) == len(expected) and None not in expected and all(p.shape == shape for p in pieces):
+        if len(shape) == len(expected) and expected.count(None) <= 1 and all(p.shape == shape for p in pieces):
             if shape == expected:
-                return all_equal(
-                    pieces, f"the copies of {name} in different files differ: use the files of one model"
-                )
+                return all_equal(pieces, f"the copies of {name} in different files differ: use the files of one model")
             for axis in range(len(shape)):
-                if (joined := concat(pieces, axis)).shape == expected:
+                if matches((joined := concat(pieces, axis)).shape, expected):
                     return joined
         raise CheckpointError(
             f"the pieces of {name}, of shapes {[list(piece.shape) for piece in pieces]}, "
@@ -178,17 +177,17 @@ def matches(shape: Shape, expected: Sequence[int | None]) -> bool:
     return len(shape) == len(expected) and all(e in (None, s) for s, e in zip(shape, expected, strict=True))
 
 
-def all_equal(values: Sequence[Lazy], problem: str) -> Lazy:
+def all_equal(values: Sequence[Lazy], problem: str, error: type[WeightlibError] = CheckpointError) -> Lazy:
     """The first of `values`. Reading it raises `problem` unless they are all the same."""
     first = values[0]
     if len(values) == 1:
         return first
     if any(value.shape != first.shape or value.dtype != first.dtype for value in values):
-        raise CheckpointError(problem)
+        raise error(problem)
 
     def compare(_: Box, tensor: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
         if not all(same_bits(tensor, other) for other in others):
-            raise CheckpointError(problem)
+            raise error(problem)
         return tensor
 
     geometry = elementwise(len(first.shape))

@@ -1,0 +1,65 @@
+"""Remembers where loaded weights came from, so that a later reload can go back to the base bytes."""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from weightlib.checkpoint import Checkpoint, Handle, Storage, StoredTensor
+from weightlib.checkpoint.names import clean_name
+from weightlib.errors import ReadError
+from weightlib.planning.lazy import in_memory
+
+
+class Lent(Storage):
+    """Stands for a caller's tensor, which may since have been changed or freed. It cannot be read itself."""
+
+    def __init__(self, name: str, tensor: torch.Tensor | None = None, *, hold: bool = False) -> None:
+        self.name, self.size = name, 0
+        self._held = tensor if hold else None
+        self._tensor = None if tensor is None else weakref.ref(tensor)
+        self._version = None if tensor is None else _version(tensor)
+
+    def unchanged_tensor(self) -> torch.Tensor | None:
+        tensor = self._tensor() if self._tensor else None
+        return tensor if tensor is not None and _version(tensor) == self._version else None
+
+    def prepare(self) -> None:
+        self.open()
+
+    def open(self) -> Handle:
+        raise ReadError(
+            f"{self.name} is needed again, but it came from a stream, or from a tensor in memory that has since "
+            "been changed or freed: pass the source to reload as well"
+        )
+
+
+def remembered(checkpoint: Checkpoint, source: object = None, *, hold: bool = False) -> Checkpoint:
+    """The checkpoint with its tensors in memory only lent. `source` has the caller's own objects for them."""
+    if checkpoint.folder is not None:
+        return checkpoint
+    originals = {}
+    if isinstance(source, Mapping) and not isinstance(source, Checkpoint):
+        originals = {clean_name(name): tensor for name, tensor in source.items()}
+    tensors = {
+        name: stored._replace(storage=Lent(name, originals.get(name, stored.storage), hold=hold))
+        if isinstance(stored.storage, torch.Tensor)
+        else stored
+        for name, stored in checkpoint.tensors.items()
+    }
+    return replace(checkpoint, tensors=tensors)
+
+
+def gone(stored: StoredTensor) -> StoredTensor:
+    return StoredTensor(stored.name, stored.dtype, stored.shape, Lent(stored.name))
+
+
+def revived(stored: StoredTensor) -> StoredTensor:
+    """The lent tensor itself, if it is still as it was."""
+    tensor = stored.storage.unchanged_tensor() if isinstance(stored.storage, Lent) else None
+    return stored if tensor is None else in_memory(tensor.detach(), stored.name)
+
+
+def _version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version

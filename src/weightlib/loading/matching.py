@@ -1,0 +1,176 @@
+"""Decides which of a module's tensors each output of a plan goes to."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from weightlib.checkpoint import Checkpoint
+from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
+from weightlib.loading.model import PlannedModel, plan_model
+from weightlib.loading.parameters import Slot, tie
+from weightlib.weights.outputs import Output
+
+_LEGACY_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_HINTS = 8
+
+
+class Matches(NamedTuple):
+    #: By the module's name for the tensor.
+    outputs: dict[str, Output]
+    #: Outputs that are knowingly left out.
+    unused: list[str]
+
+
+class Matcher:
+    def __init__(
+        self,
+        module: nn.Module,
+        slots: dict[str, Slot],
+        rename: Callable[[str], str] | None,
+        ignore: str | Sequence[str],
+    ) -> None:
+        self._module, self._slots = module, slots
+        self._rename = rename or str
+        self._is_ignored = _any_of([ignore] if isinstance(ignore, str) else ignore)
+        self._prefix = f"{prefix}." if (prefix := getattr(module, "base_model_prefix", "")) else ""
+
+    def match(self, checkpoint: Checkpoint, model: PlannedModel, outputs: Mapping[str, Output]) -> Matches:
+        """Raises unless every output has a place and every parameter has an output."""
+        roots = (model.root, *model.family.roots) if model.family else ("",)
+        problems = Problems()
+        matched: dict[str, Output] = {}
+        unplaced: dict[str, Output] = {}
+        for name, output in outputs.items():
+            place = self._find(name, roots)
+            if place is None:
+                unplaced[name] = output
+            elif matched.setdefault(place, output) is not output:
+                problems.add(CheckpointError(f"{name} and {matched[place].name} both match {place}: pass rename="))
+        if unplaced and model.family and model.blueprint.options.layout == "checkpoint":
+            self._match_fused(checkpoint, model, roots, unplaced, matched)
+        for name, other in model.blueprint.aliases.items():
+            place, other_place = self._find(name, roots), self._find(other, roots)
+            if place is not None:
+                matched.setdefault(place, outputs[other])
+            if place is not None and other_place is not None:
+                tie(self._slots, place, other_place)
+
+        self._report_unfilled(matched, unplaced, checkpoint, problems)
+        placed = [output.name for output in matched.values()]
+        for name in unplaced:
+            is_copy = model.blueprint.aliases.get(name) in placed
+            if not (is_copy or self._may_leave_out(name, roots, placed)):
+                problems.add(
+                    CheckpointError(
+                        f"{name} has no place in the {type(self._module).__name__}: check that the module is built "
+                        "from this checkpoint's config and for this layout, or pass rename= or ignore="
+                    )
+                )
+        problems.raise_any()
+        return Matches(matched, list(unplaced))
+
+    def _find(self, name: str, roots: Sequence[str]) -> str | None:
+        if self._is_ignored(name):
+            return None
+        found = (n for n in self._spellings(name, roots) if n in self._slots and self._slots[n].persistent)
+        return next(found, None)
+
+    def _spellings(self, name: str, roots: Sequence[str]) -> Iterator[str]:
+        name = self._rename(name)
+        names = [name, *(name.removesuffix(old) + new for old, new in _LEGACY_ENDINGS.items() if name.endswith(old))]
+        # transformers keeps a stack of experts as a bare parameter.
+        names += [name.removesuffix(".weight")] if ".experts." in name else []
+        for each in names:
+            yield each
+            yield self._prefix + each
+            yield each.removeprefix(self._prefix)
+            if len(roots) > 1 and each.startswith(roots[0]):
+                for root in roots[1:]:
+                    yield root + each.removeprefix(roots[0])
+                    yield (root + each.removeprefix(roots[0])).removeprefix(self._prefix)
+
+    def _match_fused(
+        self,
+        checkpoint: Checkpoint,
+        model: PlannedModel,
+        roots: Sequence[str],
+        unplaced: dict[str, Output],
+        matched: dict[str, Output],
+    ) -> None:
+        """Try the fused layout's names, where fusing only renames a tensor or stacks experts."""
+        by_weight: dict[str, list[Output]] = defaultdict(list)
+        for output in unplaced.values():
+            by_weight[output.declared].append(output)
+        fused_roots = ("model.", *roots)
+        wanted = {
+            name: place for name in by_weight if (place := self._find(name, fused_roots)) and place not in matched
+        }
+        fused = None
+        for name, place in wanted.items():
+            stored = by_weight[name]
+            if all(output.expert is not None and output.packed is None for output in stored):
+                fused = fused or plan_model(checkpoint, model.blueprint.options.replace(layout="fused")).blueprint
+                matched[place] = fused.outputs[name]
+            elif len(stored) == 1 and stored[0].same_when_fused:
+                matched[place] = stored[0]
+            else:
+                continue
+            for output in stored:
+                del unplaced[output.name]
+
+    def _report_unfilled(
+        self, matched: Mapping[str, Output], unplaced: Mapping[str, Output], checkpoint: Checkpoint, problems: Problems
+    ) -> None:
+        filled = {self._slots[name] for name in matched}
+        unfilled = [slot for slot in dict.fromkeys(self._slots.values()) if slot not in filled]
+        for n, slot in enumerate(slot for slot in unfilled if not self._is_ignored(slot.name)):
+            if isinstance(slot.tensor, nn.Parameter):
+                hint = did_you_mean(slot.name, unplaced) if n < _HINTS else ""
+                problems.add(
+                    CheckpointError(
+                        f"the parameter {slot.name} gets no value from {checkpoint.name}{hint}: check the module's "
+                        "config and the layout, pass rename=, or list it in ignore= and fill it yourself"
+                    )
+                )
+            elif slot.local.is_meta:
+                problems.add(
+                    ConfigError(
+                        f"the buffer {slot.name} is on the meta device, and the checkpoint has no value for it. "
+                        "Build the module under accelerate's init_empty_weights(include_buffers=False), or compute "
+                        "the buffer first; to_empty would leave it as garbage"
+                    )
+                )
+
+    def _may_leave_out(self, name: str, roots: Sequence[str], placed: Sequence[str]) -> bool:
+        """Whether the caller, or the way that the module is built, shows that it wants no such tensor."""
+        spellings = list(self._spellings(name, roots))
+        if self._is_ignored(name) or any(spelling in self._slots for spelling in spellings):
+            return True
+        if not self._prefix:
+            return False
+        # A transformers model: it may list the tensor, switch its submodule off, or have another task's head.
+        is_listed = _any_of(getattr(self._module, "_keys_to_ignore_on_load_unexpected", None) or ())
+        if any(is_listed(spelling) or self._is_switched_off(spelling) for spelling in spellings):
+            return True
+        is_head = not name.startswith(self._prefix) and any(other.startswith(self._prefix) for other in placed)
+        parent = name.rpartition(".")[0] + "."
+        return is_head and not any(own.startswith(parent) for own in self._slots)
+
+    def _is_switched_off(self, name: str) -> bool:
+        """Whether a module on the way to `name` is set to None, as BERT's pooler may be."""
+        owner: object = self._module
+        for part in name.split(".")[:-1]:
+            owner = getattr(owner, part, False)
+            if not isinstance(owner, nn.Module):
+                break
+        return owner is None
+
+
+def _any_of(patterns: Sequence[str]) -> Callable[[str], object]:
+    try:
+        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)").search
+    except re.error as error:
+        raise ConfigError(f"ignore={list(patterns)} is not a list of regular expressions: {error}") from error

@@ -1,0 +1,76 @@
+"""New values at the same addresses."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import torch
+
+from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
+from weightlib.errors import ConfigError
+from weightlib.loading.arrivals import without_tied_copies
+from weightlib.loading.base import remembered
+from weightlib.loading.model import plan_model
+from weightlib.loading.plan_source import plan_source
+from weightlib.loading.resident import Resident
+from weightlib.loading.teamwork import Teamwork
+from weightlib.loading.update import Update
+from weightlib.options import LoadConfig
+
+Stream: TypeAlias = Iterable[tuple[str, torch.Tensor]]
+_CHANGEABLE = {"lora", "expert_placement", "revision"}
+
+
+def reload(
+    resident: Resident, source: Source | Stream | None, partial: bool, changes: Mapping[str, Any], team: Teamwork
+) -> int:
+    """Bring the resident tensors to `source`, under the changed options. Returns the bytes read."""
+    whole = source if isinstance(source, str | os.PathLike | Mapping) else None
+    stream = _checkpoints(source) if whole is None and source is not None else None
+    with team.together():
+        if fixed := sorted(changes.keys() - _CHANGEABLE):
+            raise ConfigError(f"reload cannot change {', '.join(fixed)}, only {', '.join(sorted(_CHANGEABLE))}")
+        options = resident.options.replace(**{"revision": None, **changes})
+        if options.layout == "checkpoint" and options.expert_placement != resident.options.expert_placement:
+            raise ConfigError("a new expert_placement needs layout='fused', whose names stay when experts move")
+        if whole is not None and not partial:
+            checkpoint, model = plan_source(whole, options, fallback=resident.base.config)
+            update = Update(resident, checkpoint, model)
+            update.choose_all(remembered(checkpoint, whole))
+        else:
+            update = _to_base(resident, options, piecemeal=source is not None)
+            update.choose_changed(swaps_adapter="lora" in changes)
+        if whole is not None and partial:
+            given = open_checkpoint(whole, revision=options.revision)
+            update.receive(update.expect_arrivals().accept(given), remembered(given, whole))
+        writes = [] if stream else update.checked(update.remaining())
+    executor = team.executor(update.base, update.model)
+    with update.writing(), team.together():
+        if stream:
+            update.stream(map(update.expect_arrivals().accept, stream), complete=not partial)
+            writes = update.checked(update.remaining())
+        update.write(writes, executor)
+    update.commit()
+    return executor.bytes_read + update.alone.bytes_read
+
+
+def _to_base(resident: Resident, options: LoadConfig, piecemeal: bool) -> Update:
+    base = resident.base
+    if piecemeal and base.pieces:
+        raise ConfigError(f"{base.name} holds its tensors in pieces, so reload needs a complete source, not a stream")
+    _, model = plan_source(base, options)
+    if piecemeal and (reduced := without_tied_copies(base, model, resident.shared)) is not base:
+        base, model = reduced, plan_model(reduced, options)
+    return Update(resident, base, model)
+
+
+def _checkpoints(stream: object) -> Iterator[Checkpoint]:
+    problem = ConfigError(
+        f"reload cannot use a {type(stream).__name__}: pass a path, a Hub id, a mapping, or (name, tensor) pairs"
+    )
+    if not isinstance(stream, Iterable):
+        raise problem
+    for pair in stream:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise problem
+        yield open_checkpoint({pair[0]: pair[1]})

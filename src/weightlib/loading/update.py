@@ -1,0 +1,179 @@
+"""The state of one reload: which writes are due, and the tensors that have arrived for them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from weightlib.checkpoint import Checkpoint, Storage, StoredTensor
+from weightlib.errors import CheckpointError, StaleWeightsError, WeightlibError
+from weightlib.loading.arrivals import Arrivals
+from weightlib.loading.base import gone, revived
+from weightlib.loading.model import PlannedModel
+from weightlib.loading.resident import WHOLE, Resident, Spot, Write, writes_for
+from weightlib.planning.lazy import Lazy, in_memory
+from weightlib.planning.sources import Substitution, sources
+from weightlib.runtime.executor import Executor
+
+
+def adapted_spots(writes: Iterable[Write], base: Checkpoint) -> dict[str, set[Spot]]:
+    """The parts that are made from more than the base's tensors."""
+    spots = defaultdict(set)
+    for write in writes:
+        if any(not _is_of(base, tensor) for value in write.values for tensor in sources(value)):
+            for name in write.names:
+                spots[name].add(write.spot)
+    return dict(spots)
+
+
+class Update:
+    def __init__(self, resident: Resident, base: Checkpoint, model: PlannedModel) -> None:
+        self.resident, self.base, self.model = resident, base, model
+        self.alone = Executor(resident.options.reader)
+        self._writes = writes_for(resident, model)
+        options = model.blueprint.options
+        self._adapted = adapted_spots(self._writes, base) if options.lora is not None else {}
+        self._due: set[int] = set()
+        self._done: set[int] = set()
+        self._arrived: dict[str, StoredTensor] = {}
+        #: What the base will hold in place of its own tensors, if this succeeds.
+        self._replaced: dict[str, StoredTensor] = {}
+        self._needs: list[set[str]] = []
+        self._needed_by: dict[str, list[int]] = defaultdict(list)
+
+    def choose_all(self, kept: Mapping[str, StoredTensor]) -> None:
+        self._replaced = dict(kept)
+        self._due.update(range(len(self._writes)))
+
+    def choose_changed(self, swaps_adapter: bool) -> None:
+        """The writes that a new adapter or placement calls for, and those that mend an earlier failure."""
+        resident = self.resident
+        dirty: dict[str, set[Spot]] = defaultdict(set)
+        for spots in (resident.stale, *((resident.adapted, self._adapted) if swaps_adapter else ())):
+            for name, found in spots.items():
+                dirty[name] |= found
+        present = defaultdict(set)
+        for write in self._writes:
+            for name in write.names:
+                present[name].add(write.spot)
+        # Where the old parts and the new do not line up, the whole output is written.
+        whole = {name for name, spots in dirty.items() if not spots <= present[name]}
+        for n, write in enumerate(self._writes):
+            if any(
+                name in whole or write.spot in dirty.get(name, ()) or self._moved(name, write.spot)
+                for name in write.names
+            ):
+                self._due.add(n)
+        # A check is due if it reads what a due write reads, or may concern an expert that has moved.
+        due = {t.name for n in self._due for value in self._writes[n].values for t in sources(value)}
+        moved = resident.share.experts != self.model.share.experts
+        for n, write in enumerate(self._writes):
+            if not write.names and (moved or any(t.name in due for t in sources(write.values[0]))):
+                self._due.add(n)
+
+    def expect_arrivals(self) -> Arrivals:
+        for n, write in enumerate(self._writes):
+            self._needs.append({t.name for value in write.values for t in sources(value) if _is_of(self.base, t)})
+            for name in self._needs[n]:
+                self._needed_by[name].append(n)
+        return Arrivals(self.base, self.model)
+
+    def receive(self, tensors: Mapping[str, StoredTensor], kept: Mapping[str, StoredTensor]) -> None:
+        for name, tensor in tensors.items():
+            self._replaced[name] = kept[name] if name in kept else gone(tensor)
+            if name in self._needed_by:
+                self._arrived[name] = tensor
+                self._due.update(self._needed_by[name])
+
+    def stream(self, batches: Iterable[Mapping[str, StoredTensor]], complete: bool) -> None:
+        """Write each tensor before asking for the next, since the stream may reuse its memory."""
+        for accepted in batches:
+            self.receive(accepted, {})
+            touched = {n for name in accepted for n in self._needed_by.get(name, ())}
+            ready = [n for n in sorted(touched) if self._needs[n] <= self._replaced.keys()]
+            self.write(self.checked(ready), self.alone)
+            for held in {name for n in touched for name in self._needs[n]} & self._arrived.keys():
+                data = self._arrived[held].storage
+                if self._done.issuperset(self._needed_by[held]):
+                    del self._arrived[held]
+                elif held in accepted and isinstance(data, torch.Tensor):
+                    self._arrived[held] = in_memory(data.clone(), held)
+        if complete:
+            if absent := [name for name in self._needed_by if name not in self._replaced]:
+                advice = "did not come in the stream: send every tensor, or pass partial=True"
+                raise CheckpointError(*(f"{name} {advice}" for name in absent))
+            self._replaced = {name: gone(tensor) for name, tensor in self.base.tensors.items()}
+
+    def remaining(self) -> list[int]:
+        return sorted(self._due - self._done)
+
+    def checked(self, numbers: Sequence[int]) -> list[Write]:
+        """These writes on their actual sources, once all that can fail without writing has been tried."""
+        substitute = Substitution(self._actual)
+        writes = [self._writes[n]._replace(values=list(map(substitute, self._writes[n].values))) for n in numbers]
+        files = {t.storage for w in writes for v in w.values for t in sources(v) if isinstance(t.storage, Storage)}
+        for file in sorted(files, key=lambda file: file.name):
+            file.prepare()
+            file.check_unchanged()
+        self.alone.tensors([value for w in writes if not w.names for value in w.values], torch.device("cpu"))
+        self._done.update(numbers)
+        return [write for write in writes if write.names]
+
+    def write(self, writes: Sequence[Write], executor: Executor) -> None:
+        for write in writes:
+            for name in write.names:
+                self.resident.stale.setdefault(name, set()).add(write.spot)
+        executor.fill((w.values[0], w.target) for w in writes if isinstance(w.target, torch.Tensor))
+        for write in writes:
+            if callable(write.target):
+                write.target(write.values, self.alone)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if not (stale := sorted(self.resident.stale)):
+                raise
+            note = f"these tensors are now stale, until a reload succeeds: {', '.join(stale)}"
+            if not isinstance(error, Exception):
+                error.add_note(note)
+                raise
+            causes = error.problems if isinstance(error, WeightlibError) else (repr(error),)
+            raise StaleWeightsError(note, *causes, stale=stale) from error
+
+    def commit(self) -> None:
+        resident, model = self.resident, self.model
+        resident.options, resident.share, resident.adapted = model.blueprint.options, model.share, self._adapted
+        # Without its folder, a base that is partly replaced cannot be mistaken for the files.
+        if any(tensor is not self.base.tensors[name] for name, tensor in self._replaced.items()):
+            self.base = replace(self.base, tensors=self.base.tensors | self._replaced, folder=None)
+        resident.base = self.base
+        resident.stale.clear()
+        # The outputs' records would keep the first source alive, if it was in memory.
+        for name, output in resident.outputs.items():
+            resident.outputs[name] = output._replace(source=Lazy(output.shape, output.dtype, ()), expert=None)
+
+    def _actual(self, tensor: StoredTensor) -> StoredTensor:
+        if not _is_of(self.base, tensor):
+            return tensor
+        actual = self._arrived.get(tensor.name) or revived(self.base.tensors[tensor.name])
+        if actual.storage is tensor.storage:
+            return tensor
+        return actual if actual.shape == tensor.shape else next(sources(Lazy.stored(actual).reshaped(tensor.shape)))
+
+    def _moved(self, name: str, spot: Spot) -> bool:
+        layer = self.resident.outputs[name].expert_layer
+        if layer is None:
+            return False
+        old, new = self.resident.share.experts.get(layer), self.model.share.experts.get(layer)
+        if old is None or new is None:
+            return self.resident.options.expert_placement != self.model.blueprint.options.expert_placement
+        return old != new and (spot == WHOLE or old[spot[0][0]] != new[spot[0][0]])
+
+
+def _is_of(base: Checkpoint, tensor: StoredTensor) -> bool:
+    candidates = base.pieces.get(tensor.name) or (base.tensors.get(tensor.name),)
+    return any(own is not None and own.storage is tensor.storage for own in candidates)
