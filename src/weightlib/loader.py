@@ -69,8 +69,8 @@ def load_into(
     with team.together():
         if not isinstance(module, nn.Module):
             raise ConfigError(f"load_into takes an nn.Module and then a source, not a {type(module).__name__}")
-        own_config = getattr(module, "config", None)
-        fallback = ModelConfig.from_dict(own_config.to_dict()) if hasattr(own_config, "to_dict") else None
+        to_dict = getattr(getattr(module, "config", None), "to_dict", None)
+        fallback = ModelConfig.from_dict(to_dict()) if to_dict else None
         checkpoint, model = plan_source(source, resolve_options(config, options), fallback)
         blueprint, alone = model.blueprint, Executor()
         opaque = (blueprint.resolve(weight, mesh, alone) for weight, mesh in blueprint.opaque)

@@ -100,7 +100,7 @@ class LoadConfig(BaseModel):
         "checkpoint", description="Stored names and axis order, or one fused vocabulary for every family"
     )
     dtype: _DType = Field(None, description="Cast ordinary float weights; default: keep what is stored")
-    device: _Device = Field("cpu", validate_default=True, description="Any torch device")  # type: ignore[assignment]
+    device: _Device = Field("cpu", validate_default=True, description="Any torch device")
     lora: Any = Field(None, description="An adapter to merge, or several with weights")
     dequantize: bool = Field(False, description="Return ordinary weights for quantized modules")
     quantize: str | None = Field(None, description="Quantize the linears to this scheme while loading")

@@ -16,7 +16,8 @@ from tests.support import tiny
 @pytest.fixture(params=range(4))
 def mesh(request):
     dist.init_process_group("fake", rank=request.param, world_size=4, store=FakeStore())
-    yield init_device_mesh("cpu", (2, 2))
+    # Names of its own keep torch's caches from handing this rank an earlier one's mesh.
+    yield init_device_mesh("cpu", (2, 2), mesh_dim_names=(f"dp{request.param}", "tp"))
     dist.destroy_process_group()
 
 

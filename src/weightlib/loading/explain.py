@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from weightlib.checkpoint import Storage, StoredTensor
 from weightlib.errors import UnknownNameError, did_you_mean, printable
 from weightlib.planning.lazy import Computed, Lazy, Patch, Stack
+from weightlib.planning.steps import Step
 from weightlib.splits import Run
 from weightlib.weights.blueprint import Blueprint
 
@@ -33,7 +34,7 @@ def explain(blueprint: Blueprint, name: str) -> str:
 
 def _patches(value: Lazy, depth: int) -> Iterator[str]:
     indent = "  " * depth
-    steps = {}
+    steps: dict[Step, None] = {}
     for patch in value.patches[:_SHOWN_PATCHES]:
         places = (Run(start, patch.runs[axis].size) for start, axis in zip(patch.corner, patch.axes, strict=True))
         yield f"{indent}[{', '.join(map(_run, places))}] <- {_source(patch, value)}"

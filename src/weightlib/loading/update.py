@@ -66,11 +66,15 @@ class Update:
                 for name in write.names
             ):
                 self._due.add(n)
-        # A check is due if it reads what a due write reads, or may concern an expert that has moved.
+        self._choose_checks(swaps_adapter)
+
+    def _choose_checks(self, swaps_adapter: bool) -> None:
+        """Those that read what a due write reads or a new adapter, or may concern an expert that has moved."""
         due = {t.name for n in self._due for value in self._writes[n].values for t in sources(value)}
-        moved = resident.share.experts != self.model.share.experts
+        moved = self.resident.share.experts != self.model.share.experts
         for n, write in enumerate(self._writes):
-            if not write.names and (moved or any(t.name in due for t in sources(write.values[0]))):
+            read = () if write.names else sources(write.values[0])
+            if any(moved or t.name in due or (swaps_adapter and not _is_of(self.base, t)) for t in read):
                 self._due.add(n)
 
     def expect_arrivals(self) -> Arrivals:

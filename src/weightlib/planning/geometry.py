@@ -22,7 +22,7 @@ class Along(NamedTuple):
     #: False keeps every cell, however the logical axis is cut.
     cut: bool = True
 
-    def count(self, elements: int) -> int:  # type: ignore[override]
+    def count(self, elements: int) -> int:
         return -(-elements * self.cells // self.elements)
 
     def select(self, selection: Selection, size: int) -> Selection | None:

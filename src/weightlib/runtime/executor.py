@@ -46,7 +46,7 @@ class Executor:
         ordered, sources = survey(tasks)
         try:
             with self.reading(sources) as reader:
-                ordered = batched(ordered, reader)
+                ordered = list(batched(ordered, reader))
                 self.perform(ordered, reader.read, reader.threads)
         finally:
             ordered.clear()  # A worker's traceback reaches this list, and through it every output.

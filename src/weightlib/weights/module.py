@@ -161,7 +161,7 @@ class Variant(Leaf):
 
 def subclasses(root: Class) -> Iterator[Class]:
     """Every class below `root`, once."""
-    children: list[Class] = type.__subclasses__(root)
+    children: list[Any] = type.__subclasses__(root)
     return iter(dict.fromkeys(found for child in children for found in (child, *subclasses(child))))
 
 

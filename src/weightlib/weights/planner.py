@@ -69,7 +69,11 @@ class Planner:
 
     def check_splits(self) -> None:
         """Raise every problem so far, if there is one."""
-        self.dimensions.check(self.mesh(), self.problems)
+        placement = self.options.expert_placement
+        placed = placement if isinstance(placement, dict) else {}
+        # Layers that the placement leaves out have even blocks.
+        for layer in {None, *placed}:
+            self.dimensions.check(self.mesh(layer), self.problems)
         if not self.dimensions.allow(self.mesh()) and (sizes := self.tp_sizes()):
             listed = ", ".join(map(str, sizes))
             self.problems.add(SplitError(f"tp_size values that work for all of these weights: {listed}"))
