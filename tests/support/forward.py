@@ -93,7 +93,9 @@ class Forward:
         bias = self.stage.replicated(lambda rank: rank.gathered(f"{module}.bias"))
         if bias is None:
             return self.rms_norm(weight, x)
-        return F.layer_norm(x, weight.shape, weight, bias, self.setting("layer_norm_epsilon", "layer_norm_eps"))
+        return F.layer_norm(
+            x, weight.shape, weight, bias, self.setting("layer_norm_epsilon", "layer_norm_eps", "norm_epsilon")
+        )
 
     def rms_norm(self, weight, x):
         stores_offset = self.config.model_type.startswith(("gemma", "qwen3_5"))

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from weightlib.checkpoint import ModelConfig
+from weightlib.errors import ConfigError
 from weightlib.models.blocks import ATTENTION, LAYER, MLP, cache_scales, linear, norm
 from weightlib.splits import Dim, Even, Fused, Heads, Vocab
 from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
@@ -24,6 +25,7 @@ _TOWERS = (
     "mlp1.",
     "image_newline",
 )
+MTP_MODULE = r"(^|\.)mtp(_layers)?\."
 _MOST_MTP_LAYERS = 64
 
 
@@ -69,6 +71,11 @@ class Decoder(Family):
 
     @cached_property
     def qkv(self) -> Fused:
+        if self.heads.count % self.kv_heads.count:
+            raise ConfigError(
+                f"the config's num_attention_heads={self.heads.count} is not a multiple of its "
+                f"num_key_value_heads={self.kv_heads.count}: correct its config.json"
+            )
         return Fused(q=self.heads, k=self.kv_heads, v=self.kv_heads)
 
     @cached_property
@@ -134,9 +141,11 @@ class Decoder(Family):
     def ignored(self) -> Iterable[str]:
         # Buffers that older versions of transformers saved, and that follow from the config.
         yield r"(^|\.)rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$"
-        yield r"\.(attn|attention)\.(masked_)?bias$"
-        # Layers for speculative decoding are numbered on from the model's own.
-        extra = self.count("num_nextn_predict_layers") or self.count("num_mtp_layers")
+        yield r"\.(self_attn|attn|attention)\.(masked_)?bias$|(^|\.)(causal_mask|position_ids)$"
+        # Layers for speculative decoding are in a module of their own, or numbered on from the model's.
+        extra = max(map(self.count, ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")))
+        if extra:
+            yield MTP_MODULE
         for index in range(self.num_layers, self.num_layers + min(extra, _MOST_MTP_LAYERS)):
             yield rf"(^|\.){re.escape(self.layer_prefix)}{index}\."
 

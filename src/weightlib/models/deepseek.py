@@ -1,6 +1,7 @@
 """DeepSeek-V2 and V3: multi-head latent attention, shared experts and dense first layers."""
 
 from collections.abc import Iterable
+from typing import ClassVar
 
 from weightlib.models.blocks import ATTENTION, cache_scales, linear, norm
 from weightlib.models.moe import MoeDecoder
@@ -17,7 +18,7 @@ _LATENT = {
 
 
 class DeepseekV2(MoeDecoder):
-    model_types = ("deepseek_v2",)
+    model_types: ClassVar[tuple[str, ...]] = ("deepseek_v2",)
     defaults = _LATENT | {"n_shared_experts": 2}
 
     def attention(self, index: int) -> Iterable[WeightModule]:

@@ -5,7 +5,7 @@ from weightlib.models.moe import MoeDecoder
 
 
 class Glm4Moe(MoeDecoder):
-    model_types = ("glm4_moe", "glm4v_moe_text")
+    model_types = ("glm4_moe",)
     defaults = {"first_k_dense_replace": 1, "n_shared_experts": 1}
     score_correction = True
     o_bias = False

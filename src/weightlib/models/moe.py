@@ -18,8 +18,6 @@ class MoeDecoder(Decoder):
     #: What a layer's mixture may be stored under.
     stored_mixtures: ClassVar[tuple[str, ...]] = ("mlp",)
     expert_width_key: ClassVar[str] = "moe_intermediate_size"
-    #: Stacked experts are stored as [experts, in, out].
-    stacks_transposed: ClassVar[bool] = False
     #: The router has a float32 bias that only affects which experts are chosen.
     score_correction: bool = False
 
@@ -30,6 +28,11 @@ class MoeDecoder(Decoder):
     @cached_property
     def expert_ffn(self) -> Dim:
         return Even(self.size(self.expert_width_key), name="expert width", over="moe_tp", paddable=True)
+
+    @property
+    def stacks_transposed(self) -> bool:
+        """Whether stacked experts are stored as [experts, in, out]."""
+        return False
 
     def is_sparse(self, index: int) -> bool:
         """Whether a layer has experts, by DeepSeek's keys or Qwen's."""

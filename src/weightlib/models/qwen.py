@@ -40,4 +40,8 @@ class Qwen3Moe(MoeDecoder):
 
 class Qwen3VlMoe(Qwen3Moe):
     model_types = ("qwen3_vl_moe_text",)
-    stacks_transposed = True
+
+    @property
+    def stacks_transposed(self) -> bool:
+        # Released as [experts, in, out], which transformers 5 turns round and does not turn back on saving.
+        return str(self.config.get("transformers_version", "4.")).startswith("4.")

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from weightlib.errors import ConfigError
 from weightlib.models.blocks import LAYER, linear, norm, parameter
-from weightlib.models.decoder import Decoder
+from weightlib.models.decoder import MTP_MODULE, Decoder
 from weightlib.models.moe import MoeDecoder
 from weightlib.splits import Fused, Heads
 from weightlib.weights.module import WeightModule
@@ -27,7 +27,7 @@ class Qwen35(Decoder):
         return super().attention(index) if self._has_full_attention(index) else self._delta_net()
 
     def ignored(self) -> Iterable[str]:
-        return (*super().ignored(), r"^(model\.)?mtp\.")
+        return (*super().ignored(), MTP_MODULE)
 
     def _delta_net(self) -> Iterable[WeightModule]:
         key_count, value_count = self.size("linear_num_key_heads"), self.size("linear_num_value_heads")
@@ -47,9 +47,12 @@ class Qwen35(Decoder):
         kinds = self.config.get("layer_types")
         if kinds is None:
             return (index + 1) % self.size("full_attention_interval") == 0
-        if not isinstance(kinds, list | tuple) or len(kinds) < self.num_layers:
-            raise ConfigError(f"layer_types in the config must list {self.num_layers} layers: correct it")
-        return bool(kinds[index] != "linear_attention")
+        kind = kinds[index] if isinstance(kinds, list | tuple) and index < len(kinds) else None
+        if kind not in ("linear_attention", "full_attention"):
+            raise ConfigError(
+                f"layer_types in the config has {kind!r} for layer {index}: make it linear_attention or full_attention"
+            )
+        return bool(kind == "full_attention")
 
 
 class Qwen35Moe(Qwen35, MoeDecoder):

@@ -10,7 +10,7 @@ from weightlib.weights.module import WeightModule, most_specific, subclasses
 
 _LARGEST_SIZE = 1 << 31
 #: Multimodal model types whose every tensor is the language model's or a tower's.
-_KNOWN_WRAPPERS = ("llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
+_KNOWN_WRAPPERS = ("idefics3", "llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
 
 
 class Family:
