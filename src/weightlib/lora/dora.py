@@ -5,8 +5,8 @@ import torch
 from weightlib.errors import AdapterError
 from weightlib.planning.geometry import IN, OUT, Along, elementwise
 from weightlib.planning.lazy import Lazy
-from weightlib.planning.steps import Box, Operand, Result, Step
-from weightlib.weights.adapter_factors import Update, accumulator, check_finite
+from weightlib.planning.steps import Box, Operand
+from weightlib.weights.adapter_factors import Update, check_finite
 from weightlib.weights.lora import LoraWeight
 
 _MAGNITUDE = "lora_magnitude_vector"
@@ -26,7 +26,7 @@ class Dora(LoraWeight):
             return values
 
         def rescale(_: Box, *tiles: torch.Tensor) -> torch.Tensor:
-            tile, *before, b, a, lengths = tiles
+            tile, b, a, lengths, *before = tiles
             check_finite(target, lengths)
             merged = update.added(tile, b, a)
             # As in PEFT, earlier adapters take no part in the norm.
@@ -40,15 +40,7 @@ class Dora(LoraWeight):
             merged *= lengths.unsqueeze(inputs) / norms
             return merged if weight == 1 else torch.lerp(tile.to(merged.dtype), merged, weight)
 
-        matrices = [values] if original.patches is values.patches else [values, original]
-        lengths = Operand(magnitude if update.turned else target.in_block(magnitude), (Along(outputs),))
-        step = Step(
-            "merge DoRA",
-            values.shape[-2:],
-            [*update.operands(*matrices), lengths],
-            [Result(accumulator(values.dtype), elementwise(2))],
-            rescale,
-            reduces=(inputs,),
-            batch=values.shape[:-2],
-        )
-        return step.outputs()[0]
+        more = [Operand(magnitude if update.turned else target.in_block(magnitude), (Along(outputs),))]
+        if original is not values:
+            more.append(Operand(original, elementwise(2)))
+        return update.step("merge DoRA", rescale, values, *more, reduces=(inputs,))

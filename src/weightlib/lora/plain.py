@@ -2,10 +2,9 @@
 
 import torch
 
-from weightlib.planning.geometry import elementwise
 from weightlib.planning.lazy import Lazy
-from weightlib.planning.steps import Box, Result, Step
-from weightlib.weights.adapter_factors import Update, accumulator
+from weightlib.planning.steps import Box
+from weightlib.weights.adapter_factors import Update
 from weightlib.weights.lora import LoraWeight
 
 
@@ -21,6 +20,4 @@ class PlainLora(LoraWeight):
         def add(_: Box, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
             return update.added(tile, b, a, weight)
 
-        results = [Result(accumulator(values.dtype), elementwise(2))]
-        step = Step("merge LoRA", values.shape[-2:], update.operands(values), results, add, batch=values.shape[:-2])
-        return step.outputs()[0]
+        return update.step("merge LoRA", add, values)

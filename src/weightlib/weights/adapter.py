@@ -14,7 +14,7 @@ from weightlib.plugins import load_plugins
 from weightlib.weights.adapter_config import AdapterConfig
 from weightlib.weights.adapter_index import OpenAdapter
 from weightlib.weights.lora import LoraWeight
-from weightlib.weights.module import subclasses
+from weightlib.weights.module import Leaf, Variant, subclasses
 
 _CONFIG = "adapter_config.json"
 
@@ -34,6 +34,16 @@ class Adapter:
     def __post_init__(self) -> None:
         if isinstance(self.weight, bool) or not isinstance(self.weight, Real) or not math.isfinite(self.weight):
             raise ConfigError(f"an adapter's weight must be a finite number, not {self.weight!r:.80}")
+
+
+class _UnopenedAdapter(Variant):
+    """Keeps `WeightModule.create(weight, Adapter(...))` from returning the weight unchanged."""
+
+    @classmethod
+    def support(cls, quant: Any, info: Leaf) -> bool:
+        if isinstance(quant, Adapter):
+            raise ConfigError("WeightModule.create does not take an Adapter. Pass it to load, as LoadConfig(lora=...)")
+        return False
 
 
 def open_adapters(lora: object) -> list[OpenAdapter]:

@@ -42,8 +42,9 @@ def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadCon
     in_order = in_fused_order if is_fused else in_stored_order
     if len(bound.parts[0][0].axes) < 2:
         return
+    own_names = _part_names(bound) if is_fused else [""] * len(bound.parts)
     stop = 0
-    for experts in bound.parts:
+    for experts, own_name in zip(bound.parts, own_names, strict=True):
         first = experts[0]
         updates = [
             (part, update_of(target, part.content.shape))
@@ -53,7 +54,6 @@ def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadCon
         columns = first.axes[IN]
         drops_bias = options.bias_on_rank0 and isinstance(columns, Dim) and mesh.part(columns).rank > 0
         if is_fused or any(update.target.rows for _, update in updates):
-            own_name = first.stored.segment if len(bound.parts) > 1 else ""
             named = [(segment.name, segment.select(mesh)) for segment in segments(first.axes[OUT], own_name)]
         else:
             named = [("", in_order(first.axes[OUT], mesh))]
@@ -67,6 +67,12 @@ def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadCon
             ]
             for module, update, values in _outputs(bound, first, pairs, mesh, is_fused) if pairs else ():
                 yield PlannedFactors(module, name, update.target, adapter.weight * update.scale, place, values)
+
+
+def _part_names(bound: Bound) -> list[str]:
+    modules = [experts[0].stored for experts in bound.parts]
+    names = [stored.segment for stored in modules] if len(modules) > 1 else [""]
+    return names if len(set(names)) == len(names) else [module_of(stored.template) for stored in modules]
 
 
 def _cut(part: Held, update: Update, rows: Selection, columns: Selection, drops_bias: bool) -> _Pair:

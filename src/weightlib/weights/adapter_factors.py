@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from weightlib.errors import AdapterError
 from weightlib.planning.geometry import IN, OUT, Along, elementwise
 from weightlib.planning.lazy import Lazy, Shape
-from weightlib.planning.steps import Operand
+from weightlib.planning.steps import Operand, Result, Step
 from weightlib.planning.views import strides_of
 from weightlib.weights.adapter_keys import A, B
 from weightlib.weights.adapter_targets import Target
@@ -32,11 +33,20 @@ class Update(NamedTuple):
     #: What PEFT calls the outputs are the module's columns, as in an embedding.
     turned: bool
 
-    def operands(self, *matrices: Lazy) -> list[Operand]:
-        """For a step whose function takes tiles of `matrices`, then of `b` and `a`."""
-        rank = self.target.entry.rank
+    def step(
+        self,
+        label: str,
+        function: Callable[..., torch.Tensor],
+        values: Lazy,
+        *more: Operand,
+        reduces: tuple[int, ...] = (),
+    ) -> Lazy:
+        """New values for the block, from `function(box, tile of values, tile of b, tile of a, *tiles of more)`."""
+        rank, matrix = self.target.entry.rank, elementwise(2)
         factors = [Operand(self.b, (Along(OUT), rank)), Operand(self.a, (rank, Along(IN)))]
-        return [*(Operand(matrix, elementwise(2)) for matrix in matrices), *factors]
+        operands, results = [Operand(values, matrix), *factors, *more], [Result(accumulator(values.dtype), matrix)]
+        label = f"{label} into {self.target.stored.label()}"
+        return Step(label, values.shape[-2:], operands, results, function, reduces, values.shape[:-2]).outputs()[0]
 
     def added(self, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor, weight: float = 1.0) -> torch.Tensor:
         """`tile + weight * scale * b @ a`, in at least float32."""

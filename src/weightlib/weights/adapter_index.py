@@ -68,7 +68,11 @@ class OpenAdapter:
 
     def rootless(self, name: str) -> str:
         first, dot, rest = name.partition(".")
-        return self.rootless(rest) if dot and first in self._roots else name
+        while dot and first in self._roots:
+            name = rest
+            first, dot, rest = name.partition(".")
+        # transformers 5 drops this level from the towers that version 4 saved.
+        return name.replace("vision_tower.vision_model.", "vision_tower.")
 
     def find(self, name: str, names: Names, owner: str | None = None) -> Entry | None:
         """The entry for the parameter `name`, under any root. It may belong to only one `owner`."""

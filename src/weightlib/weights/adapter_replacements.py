@@ -37,7 +37,7 @@ def read_replaced(base: Leaf, stored: StoredModule, adapters: Sequence[OpenAdapt
     if len({target.adapter for target, _ in (*wholes, *blocks)}) > 1 and blocks:
         raise AdapterError(_conflict(stored, [*wholes, *blocks]))
     if wholes:
-        value = all_equal([value for _, value in wholes], _conflict(stored, wholes))
+        value = all_equal([value for _, value in wholes], _conflict(stored, wholes), AdapterError)
         content = Plain(value, content.dtype if isinstance(content, Plain) else value.dtype)
     elif stored.shape and stored.shape[0] not in (None, content.shape[0]):
         resizing = next(adapter for adapter in adapters if adapter.resized_from)

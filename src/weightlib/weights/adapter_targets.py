@@ -1,6 +1,5 @@
 """Finds the parts of a stored module that an adapter changes, whatever names and layout it was trained under."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
@@ -118,16 +117,15 @@ def find_targets(
 
     With `of_weight`, `stored` is a bias, and the entries are those for its module's weight.
     """
-    layer = _layer_of(stored)
     axes = None if declaration.process_fun else declared_axes(declaration)
     rows = axes[stored.is_stack] if axes and len(axes) == len(stored.axes or ()) > stored.is_stack else None
     spans = _segment_spans(rows)
     own = stored.segment if isinstance(rows, Fused) and stored.axes and rows not in stored.axes else None
     spellings = [_Spelling(stored.template, own, stored.info.transposed)]
     if rows is not None:
-        spellings += _other_spellings(declaration, rows, stored, layer)
+        spellings += _other_spellings(declaration, rows, stored)
 
-    owner: str | None = fill_layer(declaration.name, layer)
+    owner: str | None = fill_layer(declaration.name, stored.layer)
     if of_weight:
         owner = None
         spellings = [s._replace(name=s.name.removesuffix(".bias") + ".weight") for s in spellings]
@@ -157,7 +155,7 @@ def find_targets(
 def tied_target(adapter: OpenAdapter, stored: StoredModule) -> Target | None:
     """The entry for the weight that this one is tied to."""
     for name in stored.info.ties:
-        if entry := adapter.find(stored.names.resolve(name, _layer_of(stored)), stored.names):
+        if entry := adapter.find(stored.names.resolve(name, stored.layer), stored.names):
             return Target(adapter, stored, [entry], transposed=stored.info.transposed)
     return None
 
@@ -184,18 +182,16 @@ def _likeness(entry: Entry | None) -> object:
     return entry and (entry.rank, entry.scale, {part: (t.shape, t.dtype) for part, t in entry.parts.items()})
 
 
-def _other_spellings(
-    declaration: AtomicWeight, rows: Axis, stored: StoredModule, layer: int | None
-) -> Iterator[_Spelling]:
+def _other_spellings(declaration: AtomicWeight, rows: Axis, stored: StoredModule) -> Iterator[_Spelling]:
     """transformers renames and restacks some checkpoints as it loads them, and adapters keep its names."""
     parts = rows.parts if isinstance(rows, Fused) else {}
     for infos in (declaration.weights, *declaration.alternatives):
         if len(infos) in (1, len(parts)):
             for info, segment in zip(infos, parts if len(infos) > 1 else [None], strict=True):
                 for name in info.spellings:
-                    yield _Spelling(stored.names.resolve(name, layer), segment, info.transposed)
+                    yield _Spelling(stored.names.resolve(name, stored.layer), segment, info.transposed)
 
-    module, _, kind = fill_layer(declaration.name, layer).rpartition(".")
+    module, _, kind = fill_layer(declaration.name, stored.layer).rpartition(".")
     parent, _, last = module.rpartition(".")
     if not module or kind not in ("weight", "bias"):
         return
@@ -215,14 +211,6 @@ def _segment_spans(rows: Axis | None) -> dict[str, range]:
         return {}
     stops = accumulate(part.extent for part in rows.parts.values())
     return {n: range(stop - part.extent, stop) for (n, part), stop in zip(rows.parts.items(), stops, strict=True)}
-
-
-def _layer_of(stored: StoredModule) -> int | None:
-    for number in map(int, re.findall(r"\d+", stored.template)):
-        for layer in (number, number - 1):
-            if any(stored.names.resolve(name, layer) == stored.template for name in stored.info.spellings):
-                return layer
-    return None
 
 
 def _pasted(whole: Lazy, block: Lazy, spans: Sequence[tuple[int, range]]) -> Lazy:

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from weightlib.errors import AdapterError
 from weightlib.planning.geometry import elementwise
 from weightlib.planning.lazy import Lazy, Shape
 from weightlib.planning.steps import Box, Operand, Result, Step
@@ -48,16 +49,15 @@ class LoraWeight(Variant):
         adapter = self.quant
         targets = factor_targets(adapter, stored, self.declaration)
         with adapter.reporting(target.entries for target in targets):
-            if isinstance(self.info, LoraWeight):
-                content = self.info.read(stored)
-                original = self._original(stored) if targets else content
-            else:
-                original = content = self._original(stored)
+            is_first = not isinstance(self.info, LoraWeight)
+            content = self._original(stored) if is_first else self.info.read(stored)
+            original = self._original(stored) if targets and not is_first else content
             for target in targets:
                 update = update_of(target, content.shape)
                 if adapter.merges:
                     plain, before = unpacked(content, target), unpacked(original, target)
-                    merged = self.merge(update, target.block(plain.values), target.block(before.values))
+                    values = target.block(plain.values)
+                    merged = self.merge(update, values, values if is_first else target.block(before.values))
                     content = plain._replace(values=target.pasted(plain.values, merged))
                 elif adapter.config.lora_bias:
                     bias_of(target, content.shape[:-1])
@@ -66,6 +66,14 @@ class LoraWeight(Variant):
                 biased = _with_bias(target.block(content.values), bias_of(target, content.shape), target)
                 content = content._replace(values=target.pasted(content.values, biased))
         return content
+
+    def check_pieces(self, stored: StoredModule) -> None:
+        self.info.check_pieces(stored)
+        if find_targets(self.quant, stored, self.declaration):
+            raise AdapterError(
+                f"{self.quant.name} adapts {stored.label()}, which a merge_fun puts together. "
+                "Declare it with in_pieces=True instead"
+            )
 
     def _original(self, stored: StoredModule) -> Plain | Packed:
         """Every adapter's replacements come before any adapter's factors, so their order does not matter."""
