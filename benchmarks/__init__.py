@@ -1,0 +1,1 @@
+"""weightlib beside other loaders. `python -m benchmarks --help` lists the options."""

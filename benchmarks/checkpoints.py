@@ -1,0 +1,119 @@
+"""The checkpoints that are measured. Each is made on first use and then kept."""
+
+import json
+import math
+import os
+import shutil
+import struct
+from pathlib import Path
+
+import weightlib as wl
+
+LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32000,
+    "tie_word_embeddings": False,
+}
+MOE = LLAMA | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_hidden_layers": 8,
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 64,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 256,
+    "vocab_size": 4096,
+}
+DEEPSEEK = {
+    "model_type": "deepseek_v3",
+    "num_hidden_layers": 61,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "first_k_dense_replace": 3,
+    "vocab_size": 129280,
+    "tie_word_embeddings": False,
+}
+_BLOCK_FP8 = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+_ITEMSIZE = {"F8_E4M3": 1, "BF16": 2, "F32": 4}
+_SPECS = {
+    "llama": {"like": LLAMA, "shards": 4},
+    "moe": {"like": MOE, "shards": 4},
+    "llama-large": {"like": LLAMA | {"num_hidden_layers": 70}, "shards": 16, "sparse": True},
+    "deepseek": {"like": DEEPSEEK, "shards": 163, "sparse": True},
+    "deepseek-half": {"like": DEEPSEEK | {"num_hidden_layers": 32}, "shards": 82, "sparse": True},
+}
+
+
+def default_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "weightlib", "benchmarks")
+
+
+def prepare(name: str, folder: Path) -> Path:
+    path = folder / name
+    if (path / "config.json").exists():
+        return path
+    draft = folder / f"{name}.draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    wl.tools.synth(draft, dtype="bfloat16", **_SPECS[name])
+    if name.startswith("deepseek"):
+        _to_block_fp8(draft)
+    os.sync()  # Dirty pages cannot be evicted.
+    return draft.rename(path)
+
+
+def weight_files(path: Path) -> list[str]:
+    return sorted(str(file) for file in path.glob("*.safetensors"))
+
+
+def read_header(file: str) -> tuple[int, dict]:
+    """Where a safetensors file's data starts, and its tensors."""
+    with open(file, "rb") as stream:
+        (length,) = struct.unpack("<Q", stream.read(8))
+        tensors = json.loads(stream.read(length))
+    tensors.pop("__metadata__", None)
+    return 8 + length, tensors
+
+
+def _to_block_fp8(path: Path) -> None:
+    """Rewrite sparse files as DeepSeek-V3 is published, which doubles the number of tensors."""
+    weight_map = {}
+    for file in weight_files(path):
+        specs = {}
+        for name, entry in read_header(file)[1].items():
+            shape, quantized = entry["shape"], "_proj" in name
+            specs[name] = ("F8_E4M3" if quantized else entry["dtype"], shape)
+            if quantized:
+                specs[f"{name}_scale_inv"] = ("F32", [math.ceil(size / 128) for size in shape])
+        header, end = {}, 0
+        for name, (dtype, shape) in specs.items():
+            start, end = end, end + math.prod(shape) * _ITEMSIZE[dtype]
+            header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+            weight_map[name] = os.path.basename(file)
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        with open(file, "wb") as stream:
+            stream.write(struct.pack("<Q", len(text)) + text)
+            stream.truncate(8 + len(text) + end)
+    config = json.loads((path / "config.json").read_text()) | {"quantization_config": _BLOCK_FP8}
+    (path / "config.json").write_text(json.dumps(config))
+    (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))

@@ -1,0 +1,98 @@
+"""Turns results into Markdown tables, and checks that they can be trusted."""
+
+import statistics
+from typing import NamedTuple
+
+MIB = 1 << 20
+_START, _END = "<!-- results -->", "<!-- /results -->"
+
+
+class Summary(NamedTuple):
+    label: str
+    seconds: float
+    fastest: float
+    slowest: float
+    disk_bytes: float
+    #: Peak anonymous memory beyond the outputs, in the worst run. `None` for a floor.
+    extra_bytes: int | None
+    file_backed: bool
+
+
+def summaries(row: dict, on_gpu: bool = False) -> dict[str, Summary]:
+    """The contenders that ran without an error, in the row's order."""
+    found = {}
+    for name, contender in row["contenders"].items():
+        runs = contender["runs"]
+        if any("error" in run for run in runs):
+            continue
+        seconds = [run["seconds"] for run in runs]
+        file_backed = any(run.get("file_backed") for run in runs)
+        extra = [
+            run["peak_bytes"] - (0 if on_gpu or file_backed else run["kept_bytes"])
+            for run in runs
+            if "kept_bytes" in run
+        ]
+        found[name] = Summary(
+            contender["label"],
+            statistics.median(seconds),
+            min(seconds),
+            max(seconds),
+            statistics.median(run["disk_bytes"] for run in runs),
+            max(*extra, 0) if extra else None,
+            file_backed,
+        )
+    return found
+
+
+def problems(row: dict) -> list[str]:
+    """Errors, outputs that differ, and cold runs that did not reach the disk."""
+    found, digests = [], {}
+    for name, contender in row["contenders"].items():
+        for run in contender["runs"]:
+            if "error" in run:
+                found.append(f"{name} failed: {run['error']}")
+            elif "digest" in run:
+                digests.setdefault(run["digest"], set()).add(name)
+                if row["cold"] and run["disk_bytes"] < 0.98 * run["kept_bytes"]:
+                    found.append(f"{name} found data in the cache; put --checkpoints on a disk")
+    if len(digests) > 1:
+        found.append(f"the outputs differ between these groups: {[sorted(g) for g in digests.values()]}")
+    return [f"{row['title']}: {problem}" for problem in dict.fromkeys(found)]
+
+
+def table(row: dict, on_gpu: bool = False) -> str:
+    found = summaries(row, on_gpu)
+    ours = next((summary.seconds for summary in found.values() if summary.label == "weightlib"), None)
+    lines = [
+        f"### {row['title']}",
+        "",
+        "| Loader | Seconds | Range | Time / weightlib's | From disk, MiB | Extra memory, MiB |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
+    for summary in sorted(found.values(), key=lambda summary: summary.seconds):
+        label = summary.label + (" (file-backed)" if summary.file_backed else "")
+        cells = (
+            f"**{label}**" if label == "weightlib" else label,
+            f"{summary.seconds:.3f}",
+            f"{summary.fastest:.3f} to {summary.slowest:.3f}",
+            f"{summary.seconds / ours:.2f}" if ours else "",
+            f"{summary.disk_bytes / MIB:,.0f}",
+            "" if summary.extra_bytes is None else f"{summary.extra_bytes / MIB:,.0f}",
+        )
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def machine_line(results: dict) -> str:
+    machine = results["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return (
+        f"Measured on {machine['cpus']} CPUs ({machine['cpu']}), {machine['memory_gib']} GiB of memory, "
+        f"{machine['filesystem']}, Linux {machine['kernel']}, loading to {machine['device']}, "
+        f"with up to {results['repeats']} runs each. Versions: {versions}."
+    )
+
+
+def spliced(page: str, text: str) -> str:
+    """`page` with `text` between its two markers."""
+    return f"{page[: page.index(_START)]}{_START}\n{text}\n{page[page.index(_END) :]}"

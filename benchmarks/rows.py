@@ -1,0 +1,37 @@
+"""The rows of the benchmark."""
+
+from typing import NamedTuple
+
+_PEERS = ("map", "map-huge", "pread", "fastsafetensors", "runai", "instanttensor")
+_WHOLE = ("weightlib", *_PEERS, "transformers", "floor", "pinned")
+# transformers cuts only inside a process group.
+_CUT = ("weightlib", *_PEERS, "read-all", "floor", "pinned")
+_TP8 = {"tp_size": 8, "tp_rank": 3, "layout": "fused"}
+_EP8 = {"ep_size": 8, "ep_rank": 3, "layout": "fused"}
+
+
+class Row(NamedTuple):
+    title: str
+    checkpoint: str
+    options: dict
+    #: The first is weightlib.
+    contenders: tuple[str, ...]
+    cold: bool = False
+    #: False for planning, which reads headers only.
+    loads: bool = True
+    #: The most repeats that the row is worth.
+    repeats: int = 1000
+
+
+ROWS = {
+    "whole-warm": Row("Whole model, warm", "llama", {}, _WHOLE),
+    "whole-cold": Row("Whole model, cold", "llama", {}, _WHOLE, cold=True),
+    "tp8-warm": Row("One rank of TP 8, warm", "llama", _TP8, _CUT),
+    "tp8-cold": Row("One rank of TP 8, cold", "llama", _TP8, _CUT, cold=True),
+    "ep8-cold": Row("One rank of EP 8, cold", "moe", _EP8, _CUT, cold=True),
+    "slow": Row("Slow storage, whole MoE", "moe", {}, ("throttled", "link"), repeats=2),
+    "slow-ep8": Row("Slow storage, one rank of EP 8", "moe", _EP8, ("throttled", "link"), repeats=3),
+    "plan": Row("Planning DeepSeek-V3 at TP 8", "deepseek", _TP8, ("plan", "json"), loads=False, repeats=3),
+    "plan-half": Row("The same with half the tensors", "deepseek-half", _TP8, ("plan", "json"), loads=False, repeats=3),
+    "large": Row("Four times the model, cold", "llama-large", {}, ("weightlib",), cold=True, repeats=1),
+}

@@ -1,0 +1,107 @@
+"""Runs a row's contenders in turn, each time in another order."""
+
+import compileall
+import contextlib
+import json
+import mmap
+import os
+import random
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import weightlib
+from benchmarks.checkpoints import weight_files
+from benchmarks.contenders import CONTENDERS
+from benchmarks.rows import Row
+
+_ROOT = Path(__file__).parent.parent
+_MOST_PRIMED = 3 << 30
+
+
+class Worker:
+    """A process that has imported one contender."""
+
+    def __init__(self, name: str, environment: dict[str, str]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "benchmarks.worker", name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            cwd=_ROOT,
+            env=os.environ | {"HF_HUB_OFFLINE": "1"} | environment,
+        )
+        self._greeting: dict | None = None
+
+    def why_skipped(self) -> str | None:
+        """Waits for the imports."""
+        if self._greeting is None:
+            self._greeting = json.loads(self._process.stdout.readline() or '{"skipped": "it failed to start"}')
+        return self._greeting.get("skipped")
+
+    def run(self, request: dict) -> dict:
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.communicate()
+
+
+class Runner(contextlib.ExitStack):
+    def __init__(self, device: str, seed: int) -> None:
+        super().__init__()
+        self._device = device
+        self._random = random.Random(seed)
+        self._workers: dict[str, Worker] = {}
+        # pip has done this for the peers, but does not for an editable install.
+        compileall.compile_dir(Path(weightlib.__file__).parent, quiet=2)
+
+    def measure(self, row: Row, path: Path, names: Sequence[str], repeats: int) -> dict:
+        skipped = {n: "needs CUDA" for n in names if CONTENDERS[n].needs_cuda and self._device == "cpu"}
+        workers = {name: self._worker(name, row.cold) for name in names if name not in skipped}
+        skipped |= {name: why for name, worker in workers.items() if (why := worker.why_skipped())}
+        runs: dict[str, list[dict]] = {name: [] for name in names if name not in skipped}
+        files = weight_files(path)
+        size = sum(map(os.path.getsize, files))
+        request = {"path": str(path), "options": row.options, "cold": row.cold, "loads": row.loads}
+        request["device"] = self._device if row.loads else "cpu"
+        for _ in range(min(repeats, row.repeats)):
+            if row.loads and not row.cold:
+                _warm(files)
+            for name in self._random.sample(list(runs), len(runs)):
+                if row.loads:
+                    _prime_memory(min(size, _MOST_PRIMED))
+                runs[name].append(workers[name].run(request))
+        return {
+            "title": row.title,
+            "cold": row.cold,
+            "checkpoint_bytes": size,
+            "skipped": skipped,
+            "contenders": {name: {"label": CONTENDERS[name].label, "runs": runs[name]} for name in runs},
+        }
+
+    def _worker(self, name: str, cold: bool) -> Worker:
+        contender = CONTENDERS[name]
+        environment = contender.cold_environment if cold else contender.warm_environment
+        key = f"{name} {environment}"
+        if key not in self._workers:
+            self._workers[key] = Worker(name, environment)
+            self.callback(self._workers[key].close)
+        return self._workers[key]
+
+
+def _warm(files: list[str]) -> None:
+    buffer = bytearray(1 << 20)
+    for file in files:
+        with open(file, "rb", buffering=0) as stream:
+            while stream.readinto(buffer):
+                pass
+
+
+def _prime_memory(nbytes: int) -> None:
+    """A hypervisor takes back memory that has long been free, and whoever touches it next pays for that."""
+    with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as region:
+        region.madvise(mmap.MADV_HUGEPAGE)
+        region[::4096] = bytes(len(range(0, nbytes, 4096)))

@@ -1,0 +1,125 @@
+"""Imports one contender, then forks a new process for each run that is asked for on standard input."""
+
+import gc
+import json
+import os
+import select
+import sys
+import time
+import traceback
+import zlib
+
+import torch
+
+from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.job import Job
+
+_SAMPLING_SECONDS = 0.005
+
+
+def serve(contender: Contender) -> None:
+    # A contender may print, so replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    try:
+        contender.do_imports()
+    except (ImportError, OSError) as error:
+        print(json.dumps({"skipped": str(error)}), file=replies)
+        return
+    print("{}", file=replies)
+    for line in sys.stdin:
+        print(json.dumps(_run_in_child(contender, json.loads(line))), file=replies)
+
+
+def _run_in_child(contender: Contender, request: dict) -> dict:
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        try:
+            os.write(writing, json.dumps(_measure(contender, request)).encode())
+        except BaseException as error:
+            traceback.print_exc()
+            os.write(writing, json.dumps({"error": repr(error)[:500]}).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    peak = 0
+    with os.fdopen(reading) as pipe:
+        while not select.select([pipe], [], [], _SAMPLING_SECONDS)[0]:
+            peak = max(peak, _anonymous_bytes(pid))
+        result = json.loads(pipe.read() or '{"error": "the process died"}')
+    os.waitpid(pid, 0)
+    if "error" not in result:
+        result["peak_bytes"] = max(peak, result.pop("anonymous_after")) - result.pop("anonymous_before")
+    return result
+
+
+def _measure(contender: Contender, request: dict) -> dict:
+    job = Job(request["path"], request["options"], request["device"], request["cold"])
+    if request["loads"]:
+        job.work_out_share()
+    on_gpu = job.device != "cpu"
+    if on_gpu:
+        torch.zeros(1, device=job.device)  # A server has its context before it loads.
+    timed = contender.prepare(job)
+    gc.collect()  # Also takes this process's own copy of the heap, which a fork would put off.
+    if job.cold:
+        _evict(job.files)
+    if on_gpu:
+        torch.cuda.synchronize(job.device)
+    before, disk = _anonymous_bytes("self"), _disk_bytes()
+    started = time.perf_counter()
+    outputs = timed()
+    if on_gpu:
+        torch.cuda.synchronize(job.device)
+    result = {
+        "seconds": time.perf_counter() - started,
+        "disk_bytes": _disk_bytes() - disk,
+        "anonymous_before": before,
+        "anonymous_after": _anonymous_bytes("self"),
+    }
+    if isinstance(outputs, dict):
+        result["kept_bytes"] = sum(tensor.nbytes for tensor in outputs.values())
+        result["file_backed"] = _is_file_backed(outputs, job.files)
+        result["digest"] = _digest(outputs)
+    return result
+
+
+def _evict(files: list[str]) -> None:
+    for file in files:
+        with open(file, "rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _digest(outputs: dict[str, torch.Tensor]) -> int:
+    """A quick checksum of names, shapes and bytes. Summing both ways makes it depend on their order."""
+    digest = 0
+    for name, tensor in sorted(outputs.items()):
+        digest = zlib.crc32(f"{name}{tuple(tensor.shape)}{tensor.dtype}".encode(), digest)
+        words = tensor.reshape(-1).view(torch.uint8).cpu().numpy().view("u8")
+        table = words.reshape(-1, 512) if len(words) % 512 == 0 else words.reshape(1, -1)
+        digest = zlib.crc32(table.sum(0).tobytes() + table.sum(1).tobytes(), digest)
+    return digest
+
+
+def _is_file_backed(outputs: dict[str, torch.Tensor], files: list[str]) -> bool:
+    paths = tuple(os.path.realpath(file) for file in files)
+    with open("/proc/self/maps") as maps:
+        spans = [line.split()[0].split("-") for line in maps if line.rstrip().endswith(paths)]
+    return any(int(a, 16) <= t.data_ptr() < int(b, 16) for a, b in spans for t in outputs.values())
+
+
+def _field(path: str, name: str) -> int:
+    with open(path) as lines:
+        return next((int(line.split()[1]) for line in lines if line.startswith(name)), 0)
+
+
+def _anonymous_bytes(pid: int | str) -> int:
+    return _field(f"/proc/{pid}/status", "RssAnon:") << 10
+
+
+def _disk_bytes() -> int:
+    return _field("/proc/self/io", "read_bytes:")
+
+
+if __name__ == "__main__":
+    serve(CONTENDERS[sys.argv[1]])
