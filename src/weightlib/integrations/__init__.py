@@ -1,0 +1,6 @@
+"""Loading through an inference engine's own `load_weights`."""
+
+from weightlib.integrations.iterator import iter_weights
+from weightlib.integrations.traced import TraceReport, load_traced
+
+__all__ = ["TraceReport", "iter_weights", "load_traced"]

@@ -1,0 +1,100 @@
+"""The tensor that an engine is handed in place of a stored one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from weightlib.integrations.tracing.unread import Unread
+from weightlib.integrations.tracing.writes import is_dense
+
+if TYPE_CHECKING:
+    from weightlib.integrations.tracing.tracer import Tracer
+
+#: The methods that reach a tensor's memory without an operator, which a dispatch mode does not see.
+RAW_ACCESS = (
+    "__array__",
+    "__deepcopy__",
+    "__dlpack__",
+    "__reduce_ex__",
+    "__repr__",
+    "_typed_storage",
+    "apply_",
+    "data_ptr",
+    "numpy",
+    "share_memory_",
+    "storage",
+    "tolist",
+    "untyped_storage",
+)
+
+
+@dataclass(eq=False)
+class Backing:
+    """The storage that a placeholder shares with its views."""
+
+    tracer: "Tracer"
+    #: The stored tensor that it comes from.
+    name: str
+    unread: Unread
+    device: torch.device
+    #: Set once the values were needed. From then on it counts instead of `unread`, as it may be changed.
+    real: torch.Tensor | None = None
+
+
+class Placeholder(torch.Tensor):
+    """A meta tensor that names a real device, so that an engine takes the branches it takes for real data."""
+
+    meta: torch.Tensor
+    backing: Backing
+
+    @staticmethod
+    def __new__(cls: type["Placeholder"], meta: torch.Tensor, backing: Backing) -> "Placeholder":
+        self: Placeholder = torch.Tensor._make_wrapper_subclass(
+            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=backing.device
+        )
+        self.meta, self.backing = meta, backing
+        # Native code that takes the address must fail, not follow a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(self)
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Reached only where the tracer's mode is not active: in another thread, or after the load."""
+        kwargs = kwargs or {}
+        tracer = next(t for t in tensors_in(args, kwargs) if isinstance(t, Placeholder)).backing.tracer
+        tracer.finish()
+        return tracer.dispatch(func, args, kwargs)
+
+
+def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors among an operator's arguments, which nest one level at most."""
+    found = []
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [item for item in value if isinstance(item, torch.Tensor)]
+    return found
+
+
+def lacks_memory(tensor: torch.Tensor) -> bool:
+    """Whether an ordinary tensor has been given a placeholder's storage."""
+    try:
+        return is_dense(tensor) and tensor.numel() > 0 and not tensor.data_ptr()
+    except RuntimeError:
+        return True
+
+
+def _on_real_tensor(method: str) -> Callable[..., Any]:
+    def call(self: Placeholder, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.backing.tracer.real(self, method), method)(*args, **kwargs)
+
+    return call
+
+
+for _method in RAW_ACCESS:
+    setattr(Placeholder, _method, _on_real_tensor(_method))

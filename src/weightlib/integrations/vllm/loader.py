@@ -1,0 +1,125 @@
+"""The model loader that vLLM calls. It writes the layout from before `process_weights_after_loading`."""
+
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from vllm.logger import init_logger
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
+from vllm.model_executor.parameter import PerTensorScaleParameter
+
+from weightlib.checkpoint import Checkpoint
+from weightlib.errors import AdapterError, ConfigError
+from weightlib.integrations.iterator import stream
+from weightlib.integrations.offer import Offer, make_offer
+from weightlib.integrations.traced import Gap, TraceReport, check_gaps, run_engine
+from weightlib.integrations.vllm.settings import parse_settings
+from weightlib.integrations.vllm.sources import open_primary, open_source
+from weightlib.options import LoadConfig
+from weightlib.runtime.executor import Executor
+
+# vLLM shows only the loggers under its own name.
+logger = init_logger("vllm.weightlib")
+
+
+class WeightlibModelLoader(BaseModelLoader):  # type: ignore[misc]
+    """`--load-format weightlib`."""
+
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(load_config)
+        self._settings = parse_settings(load_config.model_loader_extra_config)
+        #: Of the latest `load_weights`.
+        self.report: TraceReport | None = None
+
+    def download_model(self, model_config: Any) -> None:
+        for checkpoint in open_primary(self.load_config, model_config, None, self._options(model_config)):
+            for file in checkpoint.files:
+                file.prepare()
+
+    def load_weights(self, model: nn.Module, model_config: Any) -> None:
+        checkpoint, offers = self._offers(model_config, model)
+        options, trace, allow_unfilled = self._settings
+        load_weights: Any = model.load_weights
+        self.report, gaps = run_engine(model, load_weights, offers, options, trace)
+        check_gaps(list(_unintended(model, gaps)), checkpoint, allow_unfilled)
+        logger.info("weightlib %s", self.report)
+
+    def get_all_weights(self, model_config: Any, model: nn.Module) -> Generator[tuple[str, torch.Tensor], None, None]:
+        """Whole, real tensors, with any adapter merged. vLLM's `reload_weights` takes these."""
+        executor = Executor(self._settings.options.reader)
+        for offer in self._offers(model_config, model)[1]:
+            yield from stream(offer.items(executor), executor, torch.device("cpu"))
+
+    def _options(self, model_config: Any) -> LoadConfig:
+        options = self._settings.options
+        if model_config.runner_type == "draft":
+            # vLLM hands a speculative model the main one's settings, but the adapter is not for it.
+            return LoadConfig(reader=options.reader)
+        if options.dequantize and _expects_packed(model_config):
+            raise ConfigError(
+                f"dequantize gives ordinary weights, but vLLM builds {model_config.model} for packed ones. "
+                """Also pass --hf-overrides '{"quantization_config": null}'"""
+            )
+        return options
+
+    def _offers(self, model_config: Any, model: nn.Module) -> tuple[Checkpoint, list[Offer]]:
+        options = self._options(model_config)
+        primary = open_primary(self.load_config, model_config, model, options)
+        offers = [make_offer(checkpoint, options) for checkpoint in primary]
+        if options.lora is not None:
+            _check_tie(primary[0], offers[0], model_config)
+        for source in getattr(model, "secondary_weights", ()):
+            for checkpoint in open_source(self.load_config, source):
+                offers.append(make_offer(checkpoint, LoadConfig())._replace(prefix=source.prefix))
+        return primary[0], offers
+
+
+def _expects_packed(model_config: Any) -> bool:
+    configs = (model_config.hf_config, model_config.hf_text_config)
+    return any(getattr(config, "quantization_config", None) for config in configs)
+
+
+def _check_tie(checkpoint: Checkpoint, offer: Offer, model_config: Any) -> None:
+    """vLLM skips a tied head without a word, so an adapter that unties it would be half lost."""
+    if not getattr(model_config.hf_text_config, "tie_word_embeddings", False):
+        return
+    stored_modules = {name.rpartition(".")[0] for name in checkpoint}
+    for name, output in offer.planned.outputs.items():
+        if name not in checkpoint and output.module not in stored_modules:
+            raise AdapterError(
+                f"the adapter makes {name} differ from the weight it is tied to, but vLLM keeps them as one. "
+                """Also pass --hf-overrides '{"tie_word_embeddings": false}'"""
+            )
+
+
+def _unintended(model: nn.Module, gaps: Iterable[Gap]) -> Iterator[Gap]:
+    """The gaps, less those that vLLM means to leave whatever the checkpoint holds."""
+    for gap in gaps:
+        path, _, name = gap.name.rpartition(".")
+        module = model.get_submodule(path)
+        parameter, method = getattr(module, name), getattr(module, "quant_method", None)
+        # Attention scales have defaults, and fbgemm's bound comes from the config.
+        if isinstance(method, BaseKVCacheMethod) or name == "input_scale_ub":
+            continue
+        if getattr(method, "uses_meta_device", False):
+            # Quantized while loading: vLLM holds a layer's tensors back until it has them all.
+            held = get_layerwise_info(module)
+            if not held.can_load():
+                continue
+            gap = gap._replace(written=held.load_numel / held.load_numel_total)
+        # A weight that is stored fused has one scale for all of its slots.
+        if isinstance(parameter, PerTensorScaleParameter) and gap.written:
+            continue
+        if gap.written < _unpadded_fraction(getattr(module, "moe_config", None)) - 1e-9:
+            yield gap
+
+
+def _unpadded_fraction(moe: Any) -> float:
+    """Some kernels round the experts' sizes up."""
+    if moe is None:
+        return 1
+    real = moe.hidden_dim_unpadded * moe.intermediate_size_per_partition_unpadded
+    return float(real / (moe.hidden_dim * moe.intermediate_size_per_partition))
