@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from weightlib.checkpoint import Checkpoint
+from weightlib.checkpoint.collector import collector_paused
 from weightlib.checkpoint.names import without_prefix
 from weightlib.errors import CheckpointError, ConfigError, DeclarationError, SplitError, did_you_mean
 from weightlib.options import LoadConfig, cuts_anything
@@ -43,21 +44,19 @@ class PlannedModel(NamedTuple):
     #: `None` where the outputs were cut beforehand.
     planner: Planner | None
     adapters: Sequence[Any] = ()
-
-    @property
-    def root(self) -> str:
-        """What the stored names of the text model begin with."""
-        return self.planner.names.root[1] if self.planner else ""
+    #: What the stored names of the text model begin with.
+    root: str = ""
 
 
 def plan_model(checkpoint: Checkpoint, options: LoadConfig) -> PlannedModel:
     if options.mmap:
         raise ConfigError("mmap=True needs a pre-sharded source: write one with `weightlib shard`")
     adapters = open_adapters(options.lora)
-    planner, family, layers, checks = walk_model(checkpoint, options, adapters)
-    blueprint = planner.finish()
+    with collector_paused():
+        planner, family, layers, checks = walk_model(checkpoint, options, adapters)
+        blueprint = planner.finish()
     blueprint.checks += checks
-    return PlannedModel(blueprint, share_of(planner, layers), family, planner, adapters)
+    return PlannedModel(blueprint, share_of(planner, layers), family, planner, adapters, planner.names.root[1])
 
 
 def walk_model(

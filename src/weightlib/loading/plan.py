@@ -57,9 +57,11 @@ class Plan:
         with team.together():
             loaded = self._model.blueprint.run(executor, post_process)
         kept = sum({id(tensor): tensor.nbytes for tensor in loaded.tensors.values()}.values())
-        base = remembered(self.checkpoint, hold=True)
-        resident = Resident(*loaded, self.config, self.share, base, self._model.root, post_process)
-        if self.config.lora is not None:
+        base = remembered(self.checkpoint, hold=True) if self._model.planner else None
+        resident = Resident(
+            *loaded, self.config, self.share, base, self.checkpoint.config, self._model.root, post_process
+        )
+        if self._model.adapters:
             resident.adapted = adapted_spots(writes_for(resident, self._model), self.checkpoint)
         return Weights(resident, LoadStats(executor.bytes_read, kept, time.perf_counter() - started))
 

@@ -34,17 +34,18 @@ def reload(
         if options.layout == "checkpoint" and options.expert_placement != resident.options.expert_placement:
             raise ConfigError("a new expert_placement needs layout='fused', whose names stay when experts move")
         if whole is not None and not partial:
-            checkpoint, model = plan_source(whole, options, fallback=resident.base.config)
+            checkpoint, model = plan_source(whole, options, fallback=resident.model_config)
             update = Update(resident, checkpoint, model)
             update.choose_all(remembered(checkpoint, whole))
         else:
             update = _to_base(resident, options, piecemeal=source is not None)
             update.choose_changed(swaps_adapter="lora" in changes)
+        given = update.base
         if whole is not None and partial:
             given = open_checkpoint(whole, revision=options.revision)
             update.receive(update.expect_arrivals().accept(given), remembered(given, whole))
         writes = [] if stream else update.checked(update.remaining())
-    executor = team.executor(update.base, update.model)
+    executor = team.executor(given, update.model)
     with update.writing(), team.together():
         if stream:
             update.stream(map(update.expect_arrivals().accept, stream), complete=not partial)
@@ -56,6 +57,8 @@ def reload(
 
 def _to_base(resident: Resident, options: LoadConfig, piecemeal: bool) -> Update:
     base = resident.base
+    if base is None:
+        raise ConfigError("these weights came from a pre-sharded folder, so reload needs a complete source")
     if piecemeal and base.pieces:
         raise ConfigError(f"{base.name} holds its tensors in pieces, so reload needs a complete source, not a stream")
     _, model = plan_source(base, options)

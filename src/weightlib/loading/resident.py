@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from weightlib.checkpoint import Checkpoint
+from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.errors import CheckpointError, DeclarationError, Problems
 from weightlib.loading.model import PlannedModel, Share
 from weightlib.options import LoadConfig
@@ -36,7 +36,9 @@ class Resident:
     shared: dict[str, str]
     options: LoadConfig
     share: Share
-    base: Checkpoint
+    #: `None` after a pre-sharded load, whose files hold only this rank's finished tensors.
+    base: Checkpoint | None
+    model_config: ModelConfig | None
     #: What the stored names of the text model begin with.
     root: str
     post_process: PostProcess | None

@@ -33,8 +33,7 @@ class Update:
         self.resident, self.base, self.model = resident, base, model
         self.alone = Executor(resident.options.reader)
         self._writes = writes_for(resident, model)
-        options = model.blueprint.options
-        self._adapted = adapted_spots(self._writes, base) if options.lora is not None else {}
+        self._adapted = adapted_spots(self._writes, base) if model.adapters else {}
         self._due: set[int] = set()
         self._done: set[int] = set()
         self._arrived: dict[str, StoredTensor] = {}
@@ -154,7 +153,7 @@ class Update:
         # Without its folder, a base that is partly replaced cannot be mistaken for the files.
         if any(tensor is not self.base.tensors[name] for name, tensor in self._replaced.items()):
             self.base = replace(self.base, tensors=self.base.tensors | self._replaced, folder=None)
-        resident.base = self.base
+        resident.base = self.base if model.planner else None
         resident.stale.clear()
         # The outputs' records would keep the first source alive, if it was in memory.
         for name, output in resident.outputs.items():
