@@ -1,5 +1,6 @@
 """The manifests that writers leave. docs/presharded-format.md describes them; every later release must read them."""
 
+import hashlib
 import json
 from typing import Annotated, Any, Literal, Self
 
@@ -43,6 +44,10 @@ class Job(Record):
     tool: str
     source: dict[str, Any] = {}
     options: dict[str, Any] = {}
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self.model_dump(mode="json"), sort_keys=True).encode()).hexdigest()
 
 
 class Manifest(Record):

@@ -20,7 +20,7 @@ from typing import BinaryIO
 import torch
 
 from weightlib.checkpoint import read_json_file
-from weightlib.errors import ConfigError, WeightlibError
+from weightlib.errors import ConfigError, WeightlibError, WriteError
 from weightlib.loading.manifest import CHECKSUMS, INCOMPLETE, SHARDS, FileRecord, Job, Manifest
 from weightlib.runtime.memory import bytes_of
 
@@ -30,10 +30,6 @@ _HARMLESS = {WORK, "lost+found", ".DS_Store"}
 log = logging.getLogger(__name__)
 
 
-class WriteError(WeightlibError):
-    """Writing or uploading failed."""
-
-
 class OutputFolder:
     def __init__(self, path: str | os.PathLike[str], job: Job, filenames: Sequence[str]) -> None:
         if "://" in str(path) or not str(path):
@@ -41,7 +37,7 @@ class OutputFolder:
         self.path = Path(os.path.expanduser(path))
         # As it will read back: JSON has no tuples, and only strings as keys.
         self._job = Job.model_validate_json(job.model_dump_json())
-        self._digest = hashlib.sha256(json.dumps(self._job.model_dump(), sort_keys=True).encode()).hexdigest()
+        self._digest = self._job.digest
         self._filenames = filenames
         self._work = self.path / WORK
 

@@ -1,6 +1,8 @@
 """Random checkpoints of any declared family, for tests and benchmarks."""
 
+import difflib
 import hashlib
+import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,13 +13,15 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from weightlib.checkpoint import ConfigSource, open_folder
+from weightlib.checkpoint import ConfigSource, ModelConfig, open_folder
 from weightlib.checkpoint.config import to_model_config
 from weightlib.checkpoint.safetensors_file import DTYPES
 from weightlib.errors import ConfigError, did_you_mean
 from weightlib.loading.manifest import CHECKSUMS, Job
+from weightlib.runtime.host import usable_cpus
 from weightlib.runtime.progress import progress_bar
-from weightlib.runtime.workers import run_in_threads, usable_cpus
+from weightlib.runtime.workers import run_in_threads
+from weightlib.tools.companions import restated
 from weightlib.tools.declared import Declared, declared_tensors, family_of
 from weightlib.tools.output import OutputFolder
 from weightlib.tools.settings import merged, read_settings
@@ -37,6 +41,8 @@ _FLOATS = {
     for code, dtype in DTYPES.items()
     if dtype.is_floating_point and code not in ("F4", "F8_E8M0")
 } | {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,8 @@ def synth(
     chosen = _float_dtype(dtype or family.config.dtype or torch.bfloat16)
     dtype_name = str(chosen).removeprefix("torch.")
     # transformers cannot build a model in 8-bit floats.
-    raw = _with_dtype(raw, dtype_name if chosen.itemsize > 1 else "bfloat16")
+    stated = dtype_name if chosen.itemsize > 1 else "bfloat16"
+    raw = restated(raw, {"dtype": stated, "torch_dtype": stated}, unpacked=True) | {"dtype": stated}
 
     tensors = {tensor.name: tensor for tensor in declared_tensors(family)}
     kept = chosen if chosen.itemsize > 4 else torch.float32
@@ -173,17 +180,38 @@ def _model_config(like: ConfigSource | None, changes: Mapping[str, Any]) -> dict
         raw = folder.read_json(filename or "config.json")
         if raw is None:
             raise ConfigError(f"{folder.name} has no config.json: pass a model's config or folder")
-    return merged(raw or {}, changes)
+    raw = _text_model(raw or {})
+    return merged(raw, {_spelling(raw, key): value for key, value in changes.items()})
 
 
-def _with_dtype(raw: Mapping[str, Any], dtype: str) -> dict[str, Any]:
-    """The config as it describes the written tensors, which are never quantized."""
-    stale = ("quantization_config", "compression_config", "torch_dtype")
-    return {
-        key: _with_dtype(value, dtype) if key == "text_config" and isinstance(value, Mapping) else value
-        for key, value in raw.items()
-        if key not in stale
-    } | {"dtype": dtype}
+def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
+    """No family declares a tower's tensors, so a multimodal config gives its language model."""
+    text = raw.get("text_config")
+    if not isinstance(text, Mapping):
+        return raw
+    log.warning("writing only the language model of %s, since towers are not declared", raw.get("model_type"))
+    shared = {key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in raw}
+    return {"model_type": raw.get("model_type"), **shared, **{k: v for k, v in text.items() if v is not None}}
+
+
+def _spelling(raw: Mapping[str, Any], key: str) -> str:
+    """The key under which the config already states a size, so that it does not come to state two."""
+    if key in raw:
+        return key
+    if key not in ModelConfig.model_fields and not _size_named(key):
+        if near := difflib.get_close_matches(key, ModelConfig.model_fields, n=1, cutoff=0.9):
+            raise ConfigError(f"unknown model key {key!r} (did you mean {near[0]!r}?)")
+        return key
+    size = _size_named(key)
+    return next((own for own in raw if size and _size_named(own) == size), key)
+
+
+def _size_named(key: str) -> str | None:
+    """The field of `ModelConfig` that a key is a spelling of."""
+    if key in ("quantization_config", "compression_config"):
+        return None
+    config = ModelConfig.from_dict({key: 1})
+    return next((name for name, value in config if type(value) is int), None)
 
 
 def _float_dtype(dtype: torch.dtype | str) -> torch.dtype:

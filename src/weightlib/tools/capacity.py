@@ -1,0 +1,71 @@
+"""What each rank of a mesh will hold, from headers alone."""
+
+import math
+from dataclasses import dataclass
+
+from weightlib.checkpoint import Source
+from weightlib.loader import plan
+from weightlib.options import LoadConfig
+from weightlib.splits import Dim, Even, Experts, Heads, Vocab
+from weightlib.tools.tensorfile import parse_size
+
+_EQUAL_SHARES = (Dim, Even, Experts, Heads, Vocab)
+
+
+@dataclass(frozen=True)
+class RankSize:
+    #: The rank options, for each kind of parallelism in use.
+    ranks: dict[str, int]
+    tensors: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Capacity:
+    source: str
+    ranks: tuple[RankSize, ...]
+    largest: int
+    device_memory: int | None
+    #: Whether the largest rank's weights fit in `device_memory`.
+    fits: bool | None
+    #: The values of `tp_size` that work, with the other options as they are.
+    tp_sizes: tuple[int, ...]
+
+
+def capacity(source: Source, config: LoadConfig, device_memory: int | str | None = None) -> Capacity:
+    """Plan every rank of one replica. A rank option that is set picks only the ranks that have it."""
+    limit = None if device_memory is None else parse_size(device_memory)
+    first = plan(source, config)
+    planner, family = first._model.planner, first._model.family
+    opened = source if planner is None else first.checkpoint
+    # The built-in strategies give all TP ranks the same size, so one plan stands for them all.
+    equal = planner is None or all(type(dim) in _EQUAL_SHARES for dim in planner.dimensions.alignment)
+    sizes: dict[object, tuple[int, int]] = {}
+    rows = []
+    for ranks in _ranks(config):
+        key = (ranks.get("pp_rank"), ranks.get("ep_rank")) if equal else tuple(ranks.values())
+        if key not in sizes:
+            own = plan(opened, config.replace(**ranks)) if sizes else first
+            sizes[key] = len(own.names), own.nbytes
+        rows.append(RankSize(ranks, *sizes[key]))
+    largest = max(row.nbytes for row in rows)
+    tp_sizes = planner.tp_sizes() if planner and family else [config.tp_size]
+    fits = None if limit is None else largest <= limit
+    return Capacity(first.checkpoint.name, tuple(rows), largest, limit, fits, tuple(tp_sizes))
+
+
+def _ranks(config: LoadConfig) -> list[dict[str, int]]:
+    """Within a stage, the experts are placed on the same devices that the TP ranks are on."""
+    given = {name: getattr(config, name) for name in config.model_fields_set if name.endswith("_rank")}
+    found: dict[tuple[int, ...], dict[str, int]] = {}
+    for stage in range(config.pp_size):
+        for device in range(math.lcm(config.tp_size * config.hidden_tp_size, config.ep_size)):
+            hidden, tp = divmod(device % (config.tp_size * config.hidden_tp_size), config.tp_size)
+            numbers = {"pp": stage, "tp": tp, "hidden_tp": hidden, "ep": device % config.ep_size}
+            ranks = {
+                f"{kind}_rank": given.get(f"{kind}_rank", number)
+                for kind, number in numbers.items()
+                if kind == "tp" or getattr(config, f"{kind}_size") > 1
+            }
+            found[tuple(ranks.values())] = ranks
+    return list(found.values())

@@ -1,0 +1,70 @@
+"""The files that go beside written weights: the config as it now is, and copies of the tokenizer's files."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from weightlib.checkpoint import Checkpoint
+from weightlib.loading.model import PlannedModel
+from weightlib.quant import quantize
+from weightlib.tools.streams import contents
+from weightlib.tools.tensorfile import to_json
+from weightlib.weights.contents import Plain
+from weightlib.weights.names import module_of
+
+_COPIED = re.compile(r"[^.].*\.(json|model|model\.v\d+\w*|txt|jinja|tiktoken|py|md)|(LICENSE|NOTICE).*")
+_NOT_COPIED = re.compile(r"weightlib-.*|.*\.index\.json|config\.json|adapter_config\.json|trainer_state\.json")
+_QUANT_FILES = ("quantize_config.json", "quantization_config.json", "quant_config.json", "hf_quant_config.json")
+_QUANT_KEYS = ("quantization_config", "compression_config")
+
+
+def companion_files(
+    checkpoint: Checkpoint, model: PlannedModel, presharded: bool
+) -> dict[str, Callable[[], Iterator[bytes]]]:
+    options, folder = model.blueprint.options, checkpoint.folder
+    unpacked = options.dequantize or options.quantize is not None
+    files: dict[str, Callable[[], Iterator[bytes]]] = {}
+    if folder is not None:
+        for name in sorted(folder.filenames()):
+            if _COPIED.fullmatch(name) and not (_NOT_COPIED.fullmatch(name) or (unpacked and name in _QUANT_FILES)):
+                files[name] = partial(contents, folder.file(name))
+    config = model.family.config if model.family else checkpoint.config
+    if config is not None and config.raw:
+        changes: dict[str, Any] = {}
+        if options.dtype is not None:
+            changes |= dict.fromkeys(("dtype", "torch_dtype"), str(options.dtype).removeprefix("torch."))
+        raw = restated(config.raw, changes, unpacked)
+        if not presharded and _is_untied(model):
+            raw = restated(raw, {"tie_word_embeddings": False}, False) | {"tie_word_embeddings": False}
+        if options.quantize is not None:
+            raw["quantization_config"] = quantize.quantization_config(options.quantize, ignore=_plain_matrices(model))
+        files["config.json"] = partial(iter, [to_json(raw)])
+    return files
+
+
+def restated(raw: Mapping[str, Any], changes: Mapping[str, Any], unpacked: bool) -> dict[str, Any]:
+    """A config with new values for keys wherever it states them, and with no quantization if `unpacked`."""
+    return {
+        key: restated(value, changes, unpacked)
+        if key.endswith("_config") and key not in _QUANT_KEYS and isinstance(value, Mapping)
+        else changes.get(key, value)
+        for key, value in raw.items()
+        if not (unpacked and key in _QUANT_KEYS)
+    }
+
+
+def _plain_matrices(model: PlannedModel) -> list[str]:
+    assert model.planner is not None
+    parts = (part for bound in model.planner.bound for experts in bound.parts for part in experts)
+    plain = (p for p in parts if isinstance(p.content, Plain) and len(p.content.shape) - p.stored.is_stack == 2)
+    return [module_of(name) for part in plain for name in part.stored.own_names() if name.endswith("weight")]
+
+
+def _is_untied(model: PlannedModel) -> bool:
+    """Whether an adapter has made the head differ from the embedding that the config ties it to."""
+    assert model.planner is not None
+    blueprint = model.blueprint
+    stored = (bound.parts[0][0].stored for bound in model.planner.bound)
+    tied = [module.template for module in stored if module.info.ties]
+    return len(blueprint.outputs.keys() & set(tied) - {*blueprint.aliases, *blueprint.claimed_ties}) > 1

@@ -1,0 +1,158 @@
+"""Describes a checkpoint from its headers."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from weightlib.checkpoint import Checkpoint, Source, StoredTensor
+from weightlib.errors import WeightlibError
+from weightlib.loading.plan_source import plan_source
+from weightlib.loading.presharded import plan_presharded, read_manifest, written_mesh
+from weightlib.options import LoadConfig
+from weightlib.tools.opening import open_any
+from weightlib.weights.contents import Packed
+from weightlib.weights.family import find_family
+from weightlib.weights.names import module_of
+from weightlib.weights.planner import Planner
+
+_NUMBER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")
+
+
+@dataclass(frozen=True)
+class TensorRow:
+    """Tensors of one dtype and shape whose names differ only in numbers, as in `layers.{0-31}.mlp`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    count: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Inspection:
+    source: str
+    revision: str | None
+    #: "model", "adapter" or "pre-sharded". The counts and tensors of the last are those of its first rank.
+    kind: str
+    family: str | None
+    config: dict[str, Any]
+    #: The number of modules in each quantization format.
+    quant: dict[str, int]
+    #: Stored values, where a packed weight counts at its logical size. `None` if that cannot be known.
+    parameters: int | None
+    nbytes: int
+    elements_by_dtype: dict[str, int]
+    bytes_by_dtype: dict[str, int]
+    files: dict[str, int]
+    tensors: tuple[TensorRow, ...]
+    #: The options that a pre-sharded folder was written with.
+    options: dict[str, Any] | None
+    #: Why a load would be refused, as far as headers show.
+    problems: tuple[str, ...]
+
+
+def inspect(source: Source, *, revision: str | None = None) -> Inspection:
+    """Describe a checkpoint without reading, or downloading, its weights."""
+    kind, checkpoint, folder = open_any(source, revision)
+    options, quant, problems = None, Counter[str](), tuple[str, ...]()
+    if checkpoint is None:
+        assert folder is not None
+        manifest = read_manifest(folder)
+        checkpoint, model = plan_presharded(folder, LoadConfig(**written_mesh(manifest)))
+        options = manifest.job.options
+        files = {name: record.size for name, record in manifest.files.items() if name.endswith(".safetensors")}
+        quant.update({o.module: o.packed.format for o in model.blueprint.outputs.values() if o.packed}.values())
+    else:
+        files = {name: file.size for name, file in zip(checkpoint.filenames, checkpoint.files, strict=True)}
+    stored = _stored(checkpoint)
+    parameters = None if kind == "pre-sharded" else sum(math.prod(tensor.shape) for tensor in stored)
+    config, family = checkpoint.config, None
+    try:
+        family = find_family(config)
+        config = family(config).config if family and config else config
+        if kind == "model":
+            checkpoint, model = plan_source(checkpoint, LoadConfig())
+            assert model.planner is not None
+            parameters, quant = _logical(model.planner, _stored(checkpoint))
+    except WeightlibError as error:
+        problems = error.problems
+        parameters = None if config and config.quantization_config else parameters
+
+    elements, nbytes = Counter[str](), Counter[str]()
+    for tensor in stored:
+        elements[_plain(tensor.dtype)] += math.prod(tensor.shape)
+        nbytes[_plain(tensor.dtype)] += tensor.nbytes
+    normalized = config.model_dump(exclude={"raw"}, exclude_none=True) if config else {}
+    return Inspection(
+        checkpoint.name,
+        checkpoint.revision,
+        kind,
+        family.__name__ if family else None,
+        {key: _plain(value) if key == "dtype" else value for key, value in normalized.items()},
+        dict(quant),
+        parameters,
+        nbytes.total(),
+        dict(elements),
+        dict(nbytes),
+        files,
+        folded(stored),
+        options,
+        problems,
+    )
+
+
+def folded(tensors: Iterable[StoredTensor]) -> tuple[TensorRow, ...]:
+    groups: dict[tuple[Any, ...], list[StoredTensor]] = defaultdict(list)
+    for tensor in tensors:
+        groups[tuple(_NUMBER.split(tensor.name)), tensor.dtype, tensor.shape].append(tensor)
+    rows = []
+    for (words, dtype, shape), alike in groups.items():
+        numbers = zip(*(_NUMBER.findall(tensor.name) for tensor in alike), strict=True)
+        spans = [_spans(sorted(set(map(int, column)))) for column in numbers]
+        name = "".join(word + span for word, span in zip(words, [*spans, ""], strict=True))
+        rows.append((words, TensorRow(name, _plain(dtype), shape, len(alike), len(alike) * alike[0].nbytes)))
+    return tuple(row for _, row in sorted(rows, key=lambda pair: (pair[0], pair[1].name)))
+
+
+def _stored(checkpoint: Checkpoint) -> list[StoredTensor]:
+    return [piece for name, first in checkpoint.tensors.items() for piece in checkpoint.pieces.get(name, [first])]
+
+
+def _spans(numbers: Sequence[int]) -> str:
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1][1:] = [number]
+        else:
+            runs.append([number])
+    text = ",".join("-".join(map(str, run)) for run in runs)
+    return text if len(numbers) == 1 else f"{{{text}}}"
+
+
+def _logical(planner: Planner, stored: Sequence[StoredTensor]) -> tuple[int, Counter[str]]:
+    """The parameter count with each packed module's tensors replaced by its weight, and the formats."""
+    formats = Counter[str]()
+    components: set[str] = set()
+    modules: set[str] = set()
+    count = 0
+    for part in (part for bound in planner.bound for experts in bound.parts for part in experts):
+        if isinstance(part.content, Packed) and not part.stored.borrowed_from:
+            count += math.prod(part.content.shape)
+            formats[part.content.format.name] += len(part.stored.own_names())
+            modules.update(map(module_of, part.stored.own_names()))
+            for component in part.content.format.components:
+                components.update(part.stored.own_names(component.name))
+
+    def is_packed(name: str) -> bool:
+        parents = (name.rsplit(".", depth)[0] for depth in (1, 2, 3))
+        return name in components or (not name.endswith("bias") and not modules.isdisjoint(parents))
+
+    return count + sum(math.prod(t.shape) for t in stored if not (modules and is_packed(t.name))), formats
+
+
+def _plain(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

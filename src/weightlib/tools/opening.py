@@ -1,0 +1,28 @@
+"""Opens any folder that the tools look at: a model, an adapter or a pre-sharded output."""
+
+from typing import NamedTuple
+
+from weightlib.checkpoint import Checkpoint, Folder, Presharded, Source, open_adapter_files, open_checkpoint
+from weightlib.checkpoint.discovery import adapter_is_not_a_model
+from weightlib.errors import CheckpointError
+
+
+class Opened(NamedTuple):
+    #: "model", "adapter" or "pre-sharded".
+    kind: str
+    #: `None` for a pre-sharded folder, which is not one checkpoint.
+    checkpoint: Checkpoint | None
+    folder: Folder | None
+
+
+def open_any(source: Source, revision: str | None) -> Opened:
+    try:
+        checkpoint = open_checkpoint(source, revision=revision)
+    except Presharded as found:
+        return Opened("pre-sharded", None, found.folder)
+    except CheckpointError as error:
+        if not error.problems[0].endswith(adapter_is_not_a_model("").problems[0]):
+            raise
+        checkpoint = open_adapter_files(source, revision)
+        return Opened("adapter", checkpoint, checkpoint.folder)
+    return Opened("model", checkpoint, checkpoint.folder)

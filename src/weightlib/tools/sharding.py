@@ -1,0 +1,238 @@
+"""Writes what a load would return: every rank's final tensors, or one standard checkpoint."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
+from weightlib.checkpoint.local import LocalFile
+from weightlib.errors import ConfigError
+from weightlib.loading.manifest import CHECKSUMS, SHARDS, FileRecord, Job, Manifest
+from weightlib.loading.model import PlannedModel, plan_model
+from weightlib.loading.plan_source import plan_source
+from weightlib.loading.rankfile import (
+    METADATA_KEY,
+    RANGES,
+    OutputRecord,
+    PackedRecord,
+    RankRecord,
+    ShardManifest,
+    content_digest,
+    recorded_options,
+)
+from weightlib.options import LoadConfig, cuts_anything, resolve_options
+from weightlib.planning.lazy import Lazy
+from weightlib.runtime.executor import Executor
+from weightlib.runtime.progress import progress_bar
+from weightlib.tools.companions import companion_files
+from weightlib.tools.output import OutputFolder
+from weightlib.tools.ranks import process_place
+from weightlib.tools.sections import DENSE, RankFile, Sections
+from weightlib.tools.streams import batches
+from weightlib.tools.tensorfile import Spec, header, in_file_order, index_of, standard_files
+from weightlib.weights.contents import Plain, is_ordinary_float
+from weightlib.weights.outputs import Output
+
+#: Makes one file's bytes, when the file's turn comes.
+_Contents = Callable[[], Iterator[bytes | torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Sharded:
+    path: str
+    #: "pre-sharded" or "standard".
+    kind: str
+    #: Every file of the output, and those that were this process's to write.
+    files: tuple[str, ...]
+    own_files: tuple[str, ...]
+    #: False while other processes have files left to write. The last one to finish completes the folder.
+    complete: bool
+    seconds: float
+
+
+def shard(
+    source: Source,
+    out: str | os.PathLike[str],
+    config: LoadConfig | None = None,
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    shard_size: int | str | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Sharded:
+    """Write every rank's tensors for these load options. With no mesh, write a standard checkpoint.
+
+    `rank` and `world_size` divide the files among processes, and default to torchrun's variables.
+    """
+    started = time.perf_counter()
+    config = resolve_options(config, options)
+    rank, world_size = process_place(rank, world_size)
+    _check_options(config)
+    checkpoint, model = plan_source(open_checkpoint(source, revision=config.revision), config)
+    recorded = recorded_options(config)
+    presharded = cuts_anything(config) or config.layout == "fused"
+    if presharded and shard_size is not None:
+        raise ConfigError("shard_size is for a standard checkpoint, and each rank has its own file: leave it out")
+
+    manifest: Callable[[dict[str, FileRecord]], Manifest] | None = None
+    if presharded:
+        job = Job(tool="shard", source=_identity(checkpoint), options=recorded)
+        files, manifest = _rank_files(checkpoint, model, job)
+    else:
+        job = Job(tool="shard", source=_identity(checkpoint), options=recorded | {"shard_size": shard_size})
+        files = _standard_files(model, shard_size)
+    files |= companion_files(checkpoint, model, presharded)
+
+    folder = OutputFolder(out, job, list(files))
+    _check_apart(checkpoint, folder.path)
+    folder.claim(overwrite, alone=world_size == 1)
+    own = tuple(files)[rank::world_size]
+    for filename in own:
+        folder.write(filename, files[filename]())
+    complete = folder.finish(SHARDS if presharded else CHECKSUMS, manifest)
+    kind = "pre-sharded" if presharded else "standard"
+    return Sharded(os.fspath(out), kind, tuple(files), own, complete, time.perf_counter() - started)
+
+
+def _standard_files(model: PlannedModel, shard_size: int | str | None) -> dict[str, _Contents]:
+    outputs = _outputs(model)
+    specs = [Spec(o.name, o.dtype, o.shape) for o in outputs.values() if o.name not in model.blueprint.aliases]
+    layout = standard_files(specs, shard_size=shard_size)
+    files: dict[str, _Contents] = {
+        name: partial(_tensor_file, name, model, outputs, held, {}, check=n == 0)
+        for n, (name, held) in enumerate(layout.items())
+    }
+    return files | {name: partial(iter, [index]) for name, index in index_of(layout).items()}
+
+
+def _rank_files(
+    checkpoint: Checkpoint, model: PlannedModel, job: Job
+) -> tuple[dict[str, _Contents], Callable[[dict[str, FileRecord]], Manifest]]:
+    assert model.planner is not None
+    sections = Sections(model.planner, opaque=bool(model.blueprint.opaque))
+    layout = sections.files()
+
+    def contents(filename: str, file: RankFile) -> Iterator[bytes | torch.Tensor]:
+        ranks = {f"{kind}_rank": number for kind, number in file.ranks.items()}
+        own = plan_model(checkpoint, model.blueprint.options.replace(**ranks))
+        outputs = {n: o for n, o in _outputs(own).items() if sections.of(o.module) == file.section}
+        record = _describe(own, outputs, file, job, with_experts=file.section == sections.of_experts)
+        specs = (Spec(n, o.dtype, o.shape) for n, o in outputs.items() if n not in own.blueprint.aliases)
+        metadata = {METADATA_KEY: record.model_dump_json(exclude_defaults=True)}
+        yield from _tensor_file(filename, own, outputs, in_file_order(specs), metadata, check=True)
+
+    by_section: dict[str, dict[str, dict[str, int]]] = {}
+    for filename, file in layout.items():
+        by_section.setdefault(file.section, {})[filename] = file.ranks
+    dtypes = {
+        str(part.content.dtype).removeprefix("torch.")
+        for bound in model.planner.bound
+        if not bound.declaration.keep_dtype
+        for experts in bound.parts
+        for part in experts
+        if isinstance(part.content, Plain) and is_ordinary_float(part.content.dtype)
+    }
+    dtype = dtypes.pop() if len(dtypes) == 1 and not model.blueprint.opaque else None
+    return (
+        {filename: partial(contents, filename, file) for filename, file in layout.items()},
+        lambda files: ShardManifest(job=job, files=files, sections=by_section, source_dtype=dtype, root=model.root),
+    )
+
+
+def _describe(
+    model: PlannedModel, outputs: Mapping[str, Output], file: RankFile, job: Job, with_experts: bool
+) -> RankRecord:
+    ranges = {name: getattr(model.share, name) for name in RANGES if file.section == DENSE}
+    return RankRecord(
+        job=job.digest,
+        ranks=file.ranks,
+        ranges={name: (held.start, held.stop) for name, held in ranges.items()},
+        experts=dict(model.share.experts) if with_experts else {},
+        outputs={
+            name: OutputRecord(
+                module=output.module,
+                component=output.component,
+                transposed=output.transposed,
+                packed=output.packed is not None,
+                expert_layer=output.expert_layer,
+            )
+            for name, output in outputs.items()
+        },
+        same_as={name: other for name, other in model.blueprint.aliases.items() if other in outputs},
+        tied_to={name: other for name, other in model.blueprint.claimed_ties.items() if other in outputs},
+        packed={
+            output.module: PackedRecord(
+                format=packed.format,
+                params=dict(packed.params),
+                shape=packed.shape,
+                segments=dict(packed.segments),
+                cells=dict(packed._cells),
+            )
+            for output in outputs.values()
+            if (packed := output.packed) is not None
+        },
+    )
+
+
+def _outputs(model: PlannedModel) -> dict[str, Output]:
+    """An opaque weight is computed here for its shape, and again when it is written, so that none is held."""
+    outputs = dict(model.blueprint.outputs)
+    for weight, mesh in model.blueprint.opaque:
+        output = model.blueprint.resolve(weight, mesh, Executor())
+        outputs[weight.name] = output._replace(source=Lazy.zeros(output.shape, output.dtype))
+    return outputs
+
+
+def _tensor_file(
+    filename: str,
+    model: PlannedModel,
+    outputs: Mapping[str, Output],
+    specs: Sequence[Spec],
+    metadata: Mapping[str, str],
+    check: bool,
+) -> Iterator[bytes | torch.Tensor]:
+    blueprint = model.blueprint
+    executor = Executor(blueprint.options.reader)
+    opaque = {weight.name: (weight, mesh) for weight, mesh in blueprint.opaque}
+    if check:
+        executor.fill(blueprint.check_fills())
+    yield header(specs, metadata)
+    values = (
+        (blueprint.resolve(*opaque[name], executor) if name in opaque else outputs[name]).value for name, _, _ in specs
+    )
+    with progress_bar(lambda: sum(spec.nbytes for spec in specs), blueprint.options.progress, filename) as bar:
+        yield from batches(values, executor, bar)
+
+
+def _check_options(config: LoadConfig) -> None:
+    if ranks := [name for name in config.model_fields_set if name.endswith("_rank") and getattr(config, name)]:
+        raise ConfigError(f"shard writes every rank, so leave out {min(ranks)}; rank and world_size divide the work")
+    if config.device.type != "cpu" or config.mmap:
+        raise ConfigError("device and mmap are options of the later load: leave them out of shard")
+
+
+def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Enough to tell that a rerun, or another process, reads the same source."""
+    config = content_digest(Checkpoint("", {}), checkpoint.config and checkpoint.config.raw)
+    if checkpoint.folder is None:
+        return {"name": checkpoint.name, "config": config, "sha256": content_digest(checkpoint)}
+    files = {
+        # A commit pins a file, whether or not it has been downloaded yet.
+        name: {"size": file.size, "version": None if checkpoint.revision else file.version}
+        for name, file in zip(checkpoint.filenames, checkpoint.files, strict=True)
+    }
+    return {"name": checkpoint.name, "config": config, "revision": checkpoint.revision, "files": files}
+
+
+def _check_apart(checkpoint: Checkpoint, out: Path) -> None:
+    paths = [Path(file.path) for file in checkpoint.files if isinstance(file, LocalFile)]
+    folders = {parent for path in paths for parent in (path.parent, path.resolve().parent)}
+    if out.is_dir() and any(folder.samefile(out) for folder in folders):
+        raise ConfigError(f"{out} holds the source itself, which is never overwritten: choose another folder")

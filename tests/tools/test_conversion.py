@@ -1,0 +1,73 @@
+"""With no mesh, shard writes a checkpoint that transformers loads."""
+
+import json
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import weightlib as wl
+from tests.support.models import save_tiny
+from tests.support.samples import sample
+from tests.support.tiny import assert_same, llama_config, llama_tensors
+from tests.tools.helpers import save_adapter
+from tests.tools.test_synthesis import assert_transformers_loads
+from weightlib.tools import shard, verify
+
+TOKENS = torch.tensor([[1, 5, 9, 30]])
+
+
+def test_pickles_become_safetensors_with_the_tokenizer_beside_them(tmp_path):
+    source, out, config = tmp_path / "model", tmp_path / "out", llama_config(torch_dtype="float32")
+    source.mkdir()
+    tensors = llama_tensors(config)
+    torch.save({f"module.{name}": tensor for name, tensor in tensors.items()}, source / "pytorch_model.bin")
+    (source / "config.json").write_text(json.dumps(config))
+    for name in ("tokenizer.json", "optimizer.pt", ".env"):
+        (source / name).write_text("{}")
+    done = shard(source, out, dtype="bfloat16", shard_size="15KB")
+    assert done.kind == "standard" and len(list(out.glob("model-*.safetensors"))) == 3
+    others = {path.name for path in out.iterdir() if path.suffix != ".safetensors"}
+    assert others == {"config.json", "tokenizer.json", "model.safetensors.index.json", "weightlib-checksums.json"}
+    assert_same(assert_transformers_loads(out).state_dict(), {n: t.bfloat16() for n, t in tensors.items()})
+    assert len(verify(out).checksummed) == 6 and verify(out).ok
+
+
+@pytest.mark.filterwarnings("ignore:.*tie")
+@pytest.mark.parametrize(
+    ("targets", "stays_tied"), [({"model.layers.1.mlp.down_proj": (32, 48)}, True), ({"lm_head": (66, 32)}, False)]
+)
+def test_a_merged_adapter_gives_pefts_logits(tmp_path, targets, stays_tied):
+    base = save_tiny(tmp_path / "model", "qwen2")
+    adapter = save_adapter(tmp_path / "adapter", targets)
+    shard(tmp_path / "model", tmp_path / "out", lora=adapter)
+    merged = assert_transformers_loads(tmp_path / "out")
+    assert merged.config.tie_word_embeddings == stays_tied
+    expected = PeftModel.from_pretrained(base, adapter)(TOKENS).logits
+    torch.testing.assert_close(merged(TOKENS).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_dequantizing_drops_the_quantization_config(tmp_path):
+    source = sample("gptq-int4-descact")
+    shard(source, tmp_path, dequantize=True, dtype="float32")
+    assert not (tmp_path / "quantize_config.json").exists()
+    assert_same(assert_transformers_loads(tmp_path).state_dict(), wl.load(source, dequantize=True, dtype="float32"))
+
+
+@pytest.mark.parametrize("scheme", ["int8_channel", "fp8_channel", "int4_group32"])
+def test_quantizing_writes_a_config_that_reads_it_back(tmp_path, scheme):
+    reference = save_tiny(tmp_path / "model", "mistral", hidden_size=64, intermediate_size=96)
+    shard(tmp_path / "model", tmp_path / "out", quantize=scheme)
+    expected = wl.load(tmp_path / "model", quantize=scheme)
+    assert_same(wl.load(tmp_path / "out"), expected)
+    logits = assert_transformers_loads(tmp_path / "out")(TOKENS).logits
+    assert torch.cosine_similarity(logits.flatten(), reference(TOKENS).logits.flatten(), dim=0) > 0.9
+
+
+def test_any_tensors_at_all_pass_through(tmp_path):
+    tensors = {"odd": torch.ones(3, dtype=torch.bool), "scalar": torch.tensor(2.0).double(), "none": torch.ones(0, 2)}
+    shard(tensors, tmp_path)
+    assert_same(wl.load(tmp_path), tensors)
+    with pytest.raises(wl.ConfigError, match="another source"):
+        shard(tensors | {"scalar": torch.tensor(3.0).double()}, tmp_path)
