@@ -19,8 +19,8 @@ def _huge(path, start):
 
 _DOCUMENTS = {
     "nested": lambda: b'{"a":' * 100_000 + b"1" + b"}" * 100_000,
-    "limit of 3,000,100 arrays": lambda: b'{"a":[' + b"[]," * 3_100_000 + b"0]}",
-    "limit of 6,000,000 values": lambda: b'{"a":[' + b"0," * 6_100_000 + b"0]}",
+    "limit of 1,000,000 arrays": lambda: b'{"a":[' + b"[]," * 1_000_000 + b"0]}",
+    "limit of 1,500,000 values": lambda: b'{"a":[' + b"0," * 1_500_001 + b"0]}",
     "digits": lambda: b'{"a":' + b"9" * 1_000_000 + b"}",
 }
 

@@ -1,6 +1,7 @@
 """Recognizes what failed downloads leave in place of a file."""
 
 _FETCH_AGAIN = "Download it again"
+TOO_BIG_TO_PARSE = "takes more memory to parse than this process may use. Check the file, or raise the cap"
 
 
 def describe_impostor(start: bytes) -> str | None:

@@ -6,7 +6,7 @@ from contextlib import closing
 from typing import NamedTuple
 
 from weightlib.checkpoint import limits, safetensors_file, torch_file
-from weightlib.checkpoint.damage import describe_impostor
+from weightlib.checkpoint.damage import TOO_BIG_TO_PARSE, describe_impostor
 from weightlib.checkpoint.folder import Folder, read_bytes
 from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.errors import CheckpointError, Problems
@@ -27,7 +27,10 @@ def read_header(file: Storage, folder: Folder | None = None) -> dict[str, Stored
         if impostor := describe_impostor(start):
             raise CheckpointError(f"{file.name} {impostor}")
         reader = torch_file if torch_file.is_torch_file(start) else safetensors_file
-        tensors: dict[str, StoredTensor] = reader.read_header(file, handle, start)
+        try:
+            tensors: dict[str, StoredTensor] = reader.read_header(file, handle, start)
+        except MemoryError:
+            raise CheckpointError(f"{file.name} {TOO_BIG_TO_PARSE}") from None
         return tensors
 
 

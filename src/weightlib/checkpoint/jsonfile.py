@@ -7,7 +7,7 @@ from typing import Any
 
 from weightlib.checkpoint import limits
 from weightlib.checkpoint.collector import collector_paused
-from weightlib.checkpoint.damage import describe_impostor
+from weightlib.checkpoint.damage import TOO_BIG_TO_PARSE, describe_impostor
 from weightlib.errors import CheckpointError, WeightlibError
 
 
@@ -27,6 +27,8 @@ def parse_json(data: bytes, name: str, error: type[WeightlibError] = CheckpointE
         _check_depth(value)
     except RecursionError:
         raise error(f"{name} is nested more than {limits.MAX_JSON_DEPTH} deep. Replace the file") from None
+    except MemoryError:
+        raise error(f"{name} {TOO_BIG_TO_PARSE}") from None
     except UnicodeDecodeError as cause:
         raise error(f"{name} is not Unicode text (at byte {cause.start}). Save it as UTF-8") from None
     except ValueError as cause:

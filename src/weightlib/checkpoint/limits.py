@@ -3,11 +3,12 @@
 #: A safetensors header (the format's own limit), a JSON file, or the pickled part of a PyTorch file.
 MAX_HEADER_BYTES = 100_000_000
 MAX_JSON_DEPTH = 64
-#: Objects and arrays in one document, and values in all. They bound the memory that parsing takes.
-MAX_JSON_CONTAINERS = 3_000_100
-MAX_JSON_VALUES = 6_000_000
+#: Objects and arrays in one document, and values in all. They bound the memory that parsing takes,
+#: and allow 300,000 tensors in one file.
+MAX_JSON_CONTAINERS = 1_000_000
+MAX_JSON_VALUES = 1_500_000
 #: A tensor takes about 30.
-MAX_PICKLE_STEPS = 5_000_000
+MAX_PICKLE_STEPS = 3_000_000
 MAX_TENSORS = 1_000_000
 MAX_FILES = 100_000
 MAX_AXES = 64

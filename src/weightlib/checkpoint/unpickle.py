@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 
 from weightlib.checkpoint import limits
+from weightlib.checkpoint.collector import collector_paused
 
 #: Torch's `weights_only` list, then the settings and counters that trainers save beside the weights.
 _KNOWN_DATA = re.compile(
@@ -63,7 +64,8 @@ class Reference:
 def unpickle(stream: IO[bytes]) -> Any:
     """The next pickle in `stream`. Raises `HoldsCode`, or `ValueError` if it is malformed."""
     try:
-        return _Machine().run(stream)
+        with collector_paused():
+            return _Machine().run(stream)
     except (LookupError, TypeError, AttributeError, OverflowError, DeprecationWarning):
         raise ValueError("its pickle is malformed") from None
 
