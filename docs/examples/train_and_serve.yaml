@@ -1,0 +1,17 @@
+# Settings for train_and_serve.py. Paths are relative to the working directory.
+run: first-try # names the log folder and the Hub branch
+model: HuggingFaceTB/SmolLM2-135M-Instruct # a Llama: a Hub id or a folder
+text: README.md
+out: runs
+publish: null # a Hub repository, such as acme/tuned
+
+ranks: 3 # train as replicas, serve as tensor-parallel ranks; SmolLM2's 9 heads need 3
+seed: 0
+
+steps: 6
+warmup_steps: 2
+learning_rate: 1.0e-4
+weight_decay: 0.01
+batch_size: 2
+sequence_length: 64
+prompt: weightlib is
