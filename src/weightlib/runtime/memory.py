@@ -1,16 +1,27 @@
-"""Allocating outputs, and reaching their bytes."""
+"""Allocating outputs, and reaching their bytes.
+
+Faulting in small pages costs about as much as reading into them, so on Linux memory is on huge pages.
+"""
 
 import contextlib
 import ctypes
 import math
 import mmap
 import sys
+import threading
+import weakref
 
 import torch
 
 from weightlib.errors import DeviceError
+from weightlib.planning.views import row_major
 
 _HUGE_PAGE = 2 << 20
+#: Smaller tensors come from torch's allocator.
+_SMALL = 256 << 10
+#: From this size a tensor has a mapping of its own. Below it, too much of it would miss the huge pages.
+_LARGE = 8 << 20
+_SLAB = 64 << 20
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
@@ -18,9 +29,11 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     nbytes = math.prod(shape) * dtype.itemsize
     try:
         with torch.inference_mode(False):
-            if device.type == "cpu" and nbytes >= _HUGE_PAGE and sys.platform == "linux":
-                return torch.empty(0, dtype=dtype, device="cpu").set_(_huge_pages(nbytes), 0, shape)
-            return torch.empty(shape, dtype=dtype, device=device)
+            if device.type != "cpu" or nbytes < _SMALL or sys.platform != "linux":
+                return torch.empty(shape, dtype=dtype, device=device)
+            memory = _huge_pages(nbytes) if nbytes >= _LARGE else _slabs.take(nbytes)
+            storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+            return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, row_major(shape))
     except (OSError, torch.OutOfMemoryError) as error:
         raise DeviceError(
             f"out of memory on {device} while allocating {nbytes:,} bytes: use more ranks or a smaller dtype"
@@ -36,19 +49,48 @@ class Scratch:
     """A page-aligned buffer, as bytes, as an address or as a tensor. Freeing it returns it to the system."""
 
     def __init__(self, nbytes: int) -> None:
-        if sys.platform == "linux":
-            self.bytes = torch.empty(0, dtype=torch.uint8, device="cpu").set_(_huge_pages(nbytes))
-        else:
-            self.bytes = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        self.memory = _huge_pages(nbytes) if sys.platform == "linux" else memoryview(mmap.mmap(-1, nbytes))
+        self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
         self.address = self.bytes.data_ptr()
-        self.memory = bytes_of(self.bytes)
 
 
-def _huge_pages(nbytes: int) -> torch.UntypedStorage:
-    """Faulting in small pages costs about as much as reading into them."""
+class _Slabs(threading.local):
+    """Lets mid-sized tensors share huge pages. Each gives its own pages back when it is freed."""
+
+    _slab: "weakref.ref[mmap.mmap] | None" = None
+    _next = _end = 0
+
+    def take(self, nbytes: int) -> memoryview:
+        padded = nbytes + -nbytes % mmap.PAGESIZE
+        slab = self._slab() if self._slab else None
+        if slab is None or self._next + padded > self._end:
+            slab, self._next = _map(_SLAB)
+            self._slab, self._end = weakref.ref(slab), self._next + _SLAB
+        start, self._next = self._next, self._next + padded
+        memory = memoryview(slab)[start : start + nbytes]
+        # Not at exit, when the tensor may still be in use.
+        weakref.finalize(memory, _advise, slab, "MADV_DONTNEED", start, padded).atexit = False
+        return memory
+
+
+_slabs = _Slabs()
+
+
+def _huge_pages(nbytes: int) -> memoryview:
+    region, start = _map(nbytes)
+    return memoryview(region)[start : start + nbytes]
+
+
+def _map(nbytes: int) -> tuple[mmap.mmap, int]:
+    """A mapping, and where in it `nbytes` start on the edge of a huge page."""
     region = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    skip = -ctypes.addressof(ctypes.c_char.from_buffer(region)) % _HUGE_PAGE
-    # The tail stays on small pages, so nothing is held beyond the tensor. A kernel may lack huge pages.
-    with contextlib.suppress(OSError):
-        region.madvise(mmap.MADV_HUGEPAGE, skip, nbytes - nbytes % _HUGE_PAGE)
-    return torch.frombuffer(region, dtype=torch.uint8, count=nbytes, offset=skip).untyped_storage()
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(region)) % _HUGE_PAGE
+    # The tail stays on small pages, so nothing is held beyond it.
+    _advise(region, "MADV_HUGEPAGE", start, nbytes - nbytes % _HUGE_PAGE)
+    return region, start
+
+
+def _advise(region: mmap.mmap, advice: str, start: int, nbytes: int) -> None:
+    # A kernel may lack huge pages, and keeps locked ones.
+    with contextlib.suppress(OSError, AttributeError):
+        region.madvise(getattr(mmap, advice), start, nbytes)

@@ -9,8 +9,6 @@ from typing import TypeVar
 
 import torch
 
-from weightlib.runtime.host import usable_cpus as usable_cpus
-
 Item = TypeVar("Item")
 
 
