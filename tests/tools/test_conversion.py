@@ -5,7 +5,6 @@ import json
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
 import weightlib as wl
 from tests.support.models import save_tiny
@@ -22,11 +21,13 @@ def test_pickles_become_safetensors_with_the_tokenizer_beside_them(tmp_path):
     source, out, config = tmp_path / "model", tmp_path / "out", llama_config(torch_dtype="float32")
     source.mkdir()
     tensors = llama_tensors(config)
-    torch.save({f"module.{name}": tensor for name, tensor in tensors.items()}, source / "pytorch_model.bin")
+    buffer = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+    torch.save({f"module.{name}": tensor for name, tensor in (tensors | buffer).items()}, source / "pytorch_model.bin")
     (source / "config.json").write_text(json.dumps(config))
     for name in ("tokenizer.json", "optimizer.pt", ".env"):
         (source / name).write_text("{}")
     done = shard(source, out, dtype="bfloat16", shard_size="15KB")
+    assert done.left_out == tuple(buffer)
     assert done.kind == "standard" and len(list(out.glob("model-*.safetensors"))) == 3
     others = {path.name for path in out.iterdir() if path.suffix != ".safetensors"}
     assert others == {"config.json", "tokenizer.json", "model.safetensors.index.json", "weightlib-checksums.json"}

@@ -7,12 +7,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 import weightlib as wl
 from tests.support.tiny import llama_config, save_llama
 from tests.tools.helpers import assert_loads_like, contents
 from weightlib.errors import WriteError
-from weightlib.tools import shard, synth, verify
+from weightlib.tools import shard, streams, synth, verify
 
 #: For each n, forks a writer that is killed just before its nth sync or rename, until one survives.
 KILLED_WRITERS = """
@@ -131,6 +132,15 @@ def test_an_earlier_output_is_replaced_only_on_request(tmp_path, model):
     (out / done.files[0]).unlink()
     shard(model, out, tp_size=2)
     assert_loads_like(out, model, tp_size=2)
+
+
+def test_no_more_than_a_batch_is_made_at_a_time(tmp_path, monkeypatch):
+    sizes, allocate = [], streams.allocate
+    monkeypatch.setattr(streams, "BATCH_BYTES", 100)  # Less than one row.
+    monkeypatch.setattr(streams, "allocate", lambda shape, *rest: sizes.append(shape[0]) or allocate(shape, *rest))
+    shard({"stack": torch.arange(240.0).view(2, 3, 40)}, tmp_path / "out")
+    assert max(sizes) <= 100 and sum(sizes) == 960
+    assert torch.equal(wl.load(tmp_path / "out")["stack"].flatten(), torch.arange(240.0))
 
 
 def test_a_rerun_does_not_mix_two_versions_of_the_source(tmp_path, model):

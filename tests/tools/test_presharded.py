@@ -12,6 +12,7 @@ from tests.support.models import save_tiny
 from tests.support.samples import DATA, sample
 from tests.support.tiny import assert_same, save_llama
 from tests.tools.helpers import assert_loads_like, assert_same_result, edit_json, save_adapter
+from weightlib.models import Decoder
 from weightlib.tools import inspect, shard, streams, verify
 
 Q_PROJ = {"model.layers.0.self_attn.q_proj": (32, 32)}
@@ -178,6 +179,29 @@ def test_reloading_goes_both_ways(tmp_path, model, out):
     weights = wl.load(out, tp_size=2, tp_rank=1)
     weights.reload(model)
     assert_same(weights, wl.load(model, tp_size=2, tp_rank=1))
+
+
+def test_load_into_fills_a_module(model, out):
+    shard(model, out, tp_size=2, layout="fused")
+    expected = wl.load(model, tp_size=2, tp_rank=1, layout="fused")
+    module = torch.nn.ParameterDict({n.replace(".", "_"): torch.zeros_like(t) for n, t in expected.items()})
+    wl.load_into(module, out, tp_size=2, tp_rank=1, rename=lambda name: name.replace(".", "_"))
+    assert_same({name: module[name.replace(".", "_")].data for name in expected}, expected)
+
+
+def test_callables_that_look_at_the_rank_are_run_for_each(tmp_path, out):
+    class WithCallable(Decoder):
+        model_types = ("presharded_test",)
+
+        def final_norm(self):
+            def split(tensor, config):
+                return tensor.chunk(config.tp_size)[config.tp_rank] * (1 + config.ep_rank)
+
+            return wl.AtomicWeight("model.norm.weight", [wl.CkptWeightInfo("model.norm.weight")], split_func=split)
+
+    save_llama(tmp_path / "model", model_type=WithCallable.model_types[0])
+    shard(tmp_path / "model", out, tp_size=2, ep_size=2)
+    assert_loads_like(out, tmp_path / "model", tp_size=2, ep_size=2)
 
 
 def test_format_version_1_still_opens():

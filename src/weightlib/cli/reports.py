@@ -119,6 +119,7 @@ def _shard(source: str, out: str, **keywords: Any) -> Report:
     facts = {
         "output": f"{done.path} ({done.kind})",
         "files": f"{len(done.own_files)} of {len(done.files)} were this process's",
+        "left out": f"{len(done.left_out):,} tensors, such as {done.left_out[0]}" if done.left_out else None,
         "state": "complete" if done.complete else "waiting for the other processes' files",
         "seconds": f"{done.seconds:.2f}",
     }

@@ -55,7 +55,7 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, Pl
     config = None if raw is None else ModelConfig.from_dict(raw, name=folder.path("config.json"))
     files = tuple(header.file for header in headers.values())
     checkpoint = Checkpoint(folder.name, tensors, config, files, folder=folder, filenames=tuple(headers))
-    return checkpoint, PlannedModel(blueprint, Share(**share), None, None)
+    return checkpoint, PlannedModel(blueprint, Share(**share), None, None, root=manifest.root)
 
 
 def read_manifest(folder: Folder) -> ShardManifest:

@@ -7,7 +7,7 @@ from typing import Any
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.loading.model import PlannedModel
-from weightlib.quant import quantize
+from weightlib.quant.quantize import quantization_config
 from weightlib.tools.streams import contents
 from weightlib.tools.tensorfile import to_json
 from weightlib.weights.contents import Plain
@@ -38,7 +38,7 @@ def companion_files(
         if not presharded and _is_untied(model):
             raw = restated(raw, {"tie_word_embeddings": False}, False) | {"tie_word_embeddings": False}
         if options.quantize is not None:
-            raw["quantization_config"] = quantize.quantization_config(options.quantize, ignore=_plain_matrices(model))
+            raw["quantization_config"] = quantization_config(options.quantize, ignore=_plain_matrices(model))
         files["config.json"] = partial(iter, [to_json(raw)])
     return files
 

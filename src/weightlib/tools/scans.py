@@ -3,6 +3,7 @@
 import hashlib
 import math
 import re
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from weightlib.checkpoint import Storage, StoredTensor
 from weightlib.planning.lazy import Lazy
 from weightlib.planning.views import View
 from weightlib.runtime.memory import bytes_of
-from weightlib.runtime.tasks import Transfer, evaluate, tasks_for
+from weightlib.runtime.tasks import Transfer, tasks_for
 from weightlib.tools.streams import slabs
 
 _SLAB_BYTES = 4 << 20
@@ -20,6 +21,17 @@ _SLAB_BYTES = 4 << 20
 _TAIL_ELEMENTS = 16
 _TAIL_BYTES_IF_PACKED = 64
 _VOCABULARY = re.compile(r"embed|lm_head|wte|wpe|(^|\.)output\.weight$")
+_scratch = threading.local()
+
+
+def _read(slab: Lazy, transfer: Transfer) -> torch.Tensor:
+    """The slab, in this thread's one buffer. Allocating each anew would fragment the heap by hundreds of MiB."""
+    if not hasattr(_scratch, "buffer"):
+        _scratch.buffer = torch.empty(_SLAB_BYTES, dtype=torch.uint8, device="cpu")
+    data: torch.Tensor = _scratch.buffer[: slab.nbytes].view(slab.dtype).view(slab.shape)
+    for task in tasks_for([(slab, data)]):
+        task.run(transfer)
+    return data
 
 
 @dataclass
@@ -52,8 +64,7 @@ class Checksum(_Scan):
 
     def run(self, transfer: Transfer) -> None:
         for slab in slabs(self.value, _SLAB_BYTES):
-            data = evaluate(slab, transfer)
-            self.digest.update(bytes_of(data))
+            self.digest.update(bytes_of(_read(slab, transfer)))
 
 
 @dataclass
@@ -66,7 +77,7 @@ class Values(_Scan):
     trailing_zeros: int = 0
 
     def run(self, transfer: Transfer) -> None:
-        data = evaluate(self.value, transfer).reshape(-1)
+        data = _read(self.value, transfer).reshape(-1)
         raw = data.view(torch.uint8)
         if not raw[-data.itemsize :].any():
             last = len(raw.numpy().tobytes().rstrip(b"\0"))

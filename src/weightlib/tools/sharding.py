@@ -53,6 +53,8 @@ class Sharded:
     own_files: tuple[str, ...]
     #: False while other processes have files left to write. The last one to finish completes the folder.
     complete: bool
+    #: The source's tensors that no load returns, such as old buffers and speculative layers.
+    left_out: tuple[str, ...]
     seconds: float
 
 
@@ -98,7 +100,9 @@ def shard(
         folder.write(filename, files[filename]())
     complete = folder.finish(SHARDS if presharded else CHECKSUMS, manifest)
     kind = "pre-sharded" if presharded else "standard"
-    return Sharded(os.fspath(out), kind, tuple(files), own, complete, time.perf_counter() - started)
+    assert model.planner is not None
+    left_out = tuple(name for name in checkpoint if name not in model.planner.names.claimed)
+    return Sharded(os.fspath(out), kind, tuple(files), own, complete, left_out, time.perf_counter() - started)
 
 
 def _standard_files(model: PlannedModel, shard_size: int | str | None) -> dict[str, _Contents]:
@@ -139,7 +143,9 @@ def _rank_files(
         for part in experts
         if isinstance(part.content, Plain) and is_ordinary_float(part.content.dtype)
     }
-    dtype = dtypes.pop() if len(dtypes) == 1 and not model.blueprint.opaque else None
+    # These hide the dtypes that they began with.
+    is_hidden = model.blueprint.opaque or model.blueprint.options.quantize
+    dtype = dtypes.pop() if len(dtypes) == 1 and not is_hidden else None
     return (
         {filename: partial(contents, filename, file) for filename, file in layout.items()},
         lambda files: ShardManifest(job=job, files=files, sections=by_section, source_dtype=dtype, root=model.root),
