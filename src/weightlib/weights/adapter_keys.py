@@ -44,8 +44,6 @@ class Entry:
 
 
 def read_entries(files: Checkpoint, config: AdapterConfig) -> list[Entry]:
-    if not files.tensors:
-        raise AdapterError(f"{files.name} holds no tensors, so it would change nothing. Save the adapter again")
     problems = Problems()
     for key in files.pieces:
         problems.add(AdapterError(f"{key} is in several files of {files.name}. Remove the stale file"))

@@ -58,8 +58,10 @@ def read_replaced(base: Leaf, stored: StoredModule, adapters: Sequence[OpenAdapt
 def replacements(targets: Sequence[Target], tied: Target | None) -> list[tuple[Target, str]]:
     """The targets that are replaced, each with the part that replaces it, as in PEFT's own forward pass."""
     found = []
-    for target in targets or [None]:
-        shares_saved = tied is not None and tied.adapter.config.ensure_weight_tying
+    shares_saved = tied is not None and tied.adapter.config.ensure_weight_tying
+    # A tied weight may have no entry of its own.
+    candidates: Sequence[Target | None] = targets or [None]
+    for target in candidates:
         choices = [(target, SAVED), (tied if shares_saved else None, SAVED), (target, BASE), (tied, BASE)]
         held = [(choice, part) for choice, part in choices if choice and part in choice.entry.parts]
         for choice, part in held:
