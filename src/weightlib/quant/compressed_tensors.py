@@ -105,10 +105,10 @@ class CompressedTensors(QuantWeight):
 
     @classmethod
     def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:
-        scheme = Scheme.parse({**params, "num_bits": params["bits"]}, name)
+        scheme = Scheme.parse({**params, "num_bits": params["bits"], "symmetric": True}, name)
         return scheme.layout(
             in_int32=params["format"] == "pack-quantized",
-            zero_point=None if scheme.symmetric else torch.int32,
+            zero_point=None if params["symmetric"] else torch.int32,
             scattered=bool(scheme.actorder),
             activations=params["input_activations"],
         )

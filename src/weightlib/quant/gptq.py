@@ -65,7 +65,9 @@ class Gptq(QuantWeight):
         if stated and (stated.get("quant_method") != "gptq" or _VERSION_KEYS & stated.keys()):
             return stated
         beside = checkpoint.read_json("quantize_config.json")
-        return {"quant_method": "gptq", **beside, **(stated or {})} if beside else stated
+        if not beside or not any(name.endswith("qweight") for name in checkpoint):
+            return stated
+        return {"quant_method": "gptq", **beside, **(stated or {})}
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
         if not (stored.has("qweight") or stored.has("qzeros")):

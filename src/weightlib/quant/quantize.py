@@ -1,6 +1,7 @@
 """Quantizes while loading, to the bits that compressed-tensors gives when it rounds to the nearest value."""
 
 import re
+from collections.abc import Iterable
 from functools import partial
 from math import gcd
 from typing import Any
@@ -29,6 +30,20 @@ _SLAB_ELEMENTS = 1 << 20
 def _settings(name: str) -> dict[str, Any] | None:
     sized = re.fullmatch(r"int4_group([1-9][0-9]{0,5})", name)
     return _SCHEMES["int4_group"] | {"group_size": int(sized[1])} if sized else _SCHEMES.get(name)
+
+
+def quantization_config(scheme: str, ignore: Iterable[str]) -> dict[str, Any]:
+    """The config under which transformers and vLLM read a saved result. `ignore` names the plain linears."""
+    weights = Scheme.parse(_settings(scheme) or {"strategy": scheme}, "quantize")
+    name = weights.layout(in_int32=weights.num_bits == 4).params["format"]
+    group = {"targets": ["Linear"], "format": name, "weights": weights.model_dump(mode="json", exclude_none=True)}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": name,
+        "config_groups": {"group_0": group},
+        "ignore": list(ignore),
+    }
 
 
 class RoundToNearest(Quantizer):

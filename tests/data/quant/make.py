@@ -1,0 +1,185 @@
+"""Rebuilds these samples: `python -m tests.data.quant.make [cut|gptqmodel|modelopt|bitsandbytes]`.
+
+`cut` needs WEIGHTLIB_SAMPLES. The others need the tool that they are named after.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from tests.quant.samples import digest
+from tests.support import tiny
+
+HERE = Path(__file__).parent
+CUT_DOWN = (
+    "awq-gemm-int4",
+    "bnb-nf4-dq",
+    "ct-fp8-static-mixtral",
+    "ct-mxfp4",
+    "ct-nvfp4",
+    "ct-w4a16-actorder",
+    "ct-w4a16-asym",
+    "fp8-block-qwen3moe-autoround",
+    "gptq-int4-asym-edge",
+    "gptq-int4-descact",
+    "gptq-int4-qwen3moe",
+)
+VOCAB = 8
+SMALL = tiny.llama_config(
+    hidden_size=64, intermediate_size=256, num_hidden_layers=1, head_dim=32, vocab_size=VOCAB, dtype="bfloat16"
+)
+
+
+def write(name, tensors, config, expected, **origin):
+    folder = tiny.save(HERE / name, {key: tensor.contiguous() for key, tensor in tensors.items()}, config)
+    (dtype,) = {str(tensor.dtype).removeprefix("torch.") for tensor in expected.values()}
+    digests = {key.removesuffix(".weight"): digest(tensor) for key, tensor in expected.items()}
+    text = json.dumps({**origin, "dtype": dtype, "sha256": digests}, indent=1)
+    (folder / "expected.json").write_text(text + "\n")
+
+
+def linears(tensors):
+    return [name.removesuffix(".weight") for name in tensors if name.endswith("proj.weight")]
+
+
+def cut():
+    """Keeps the first layer, untouched, and a few rows of the vocabulary."""
+    root = Path(os.environ["WEIGHTLIB_SAMPLES"])
+    manifest = {entry["name"]: entry for entry in json.loads((root / "manifest.json").read_text())["fixtures"]}
+    for name in CUT_DOWN:
+        config = json.loads((root / name / "config.json").read_text())
+        tensors = {
+            key: tensor[:VOCAB] if key.startswith(("lm_head", "model.embed")) else tensor
+            for key, tensor in load_file(root / name / "model.safetensors").items()
+            if ".layers." not in key or ".layers.0." in key
+        }
+        config |= {"num_hidden_layers": 1, "vocab_size": VOCAB}
+        origin = {key: manifest[name][key] for key in ("producer", "how_expected")}
+        write(f"{name}-small", tensors, config, load_file(root / manifest[name]["expected"]), **origin)
+
+
+def gptqmodel():
+    import gptqmodel as package
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.quantization import QuantizeConfig
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    for name, bits, group, layout in (
+        ("gptq-int2", 2, 32, "gptq"),
+        ("gptq-int3", 3, 32, "gptq"),
+        ("gptq-v2-int3", 3, 32, "gptq_v2"),
+        ("gptq-int8-rows", 8, -1, "gptq"),
+    ):
+        tensors, expected = tiny.llama_tensors(SMALL, torch.float16), {}
+        for module in linears(tensors):
+            weight = tensors.pop(f"{module}.weight")
+            weight[::5] = weight[::5].abs()  # A zero point of 0 is where version 1 is fragile.
+            rows, columns = weight.shape
+            size = group if group > 0 else columns
+            grouped = weight.float().view(rows, -1, size)
+            low, high = grouped.amin(2).clamp(max=0), grouped.amax(2)
+            scales = ((high - low) / (2**bits - 1)).half().float()
+            zeros = (-low / scales).round()
+            codes = (grouped / scales[..., None] + zeros[..., None]).round().clamp(0, 2**bits - 1)
+            source = torch.nn.Linear(columns, rows, bias=False)
+            source.weight.data = ((codes - zeros[..., None]) * scales[..., None]).view(rows, columns)
+            packed = TorchLinear(
+                bits=bits, group_size=group, sym=False, desc_act=False, in_features=columns, out_features=rows
+            )
+            packed.pack_original(source, scales, zeros, torch.arange(columns, dtype=torch.int32) // size)
+            packed.post_init()
+            expected[module] = packed.dequantize_weight().T
+            if layout == "gptq":
+                convert_gptq_v2_to_v1_format_module(packed, QuantizeConfig(bits=bits, offload_to_disk=False))
+            tensors |= {f"{module}.{key}": getattr(packed, key) for key in ("qweight", "qzeros", "scales", "g_idx")}
+        quant = {"quant_method": "gptq", "bits": bits, "group_size": group, "sym": False, "checkpoint_format": layout}
+        write(
+            name,
+            tensors,
+            SMALL | {"quantization_config": quant},
+            expected,
+            producer={"gptqmodel": package.__version__},
+            how_expected="Rounded to the nearest value, then packed and dequantized by TorchLinear",
+        )
+
+
+def modelopt():
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.export.quant_utils import from_quantized_weight
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from transformers import AutoModelForCausalLM
+
+    for name, recipe in (
+        ("modelopt-fp8", mtq.FP8_DEFAULT_CFG),
+        ("modelopt-fp8-channel", mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG),
+        ("modelopt-nvfp4", mtq.NVFP4_DEFAULT_CFG),
+    ):
+        with tempfile.TemporaryDirectory() as scratch:
+            base = tiny.llama_tensors(SMALL, torch.bfloat16)
+            model = AutoModelForCausalLM.from_pretrained(tiny.save(Path(scratch, "base"), base, SMALL))
+            mtq.quantize(model, recipe, lambda model: model(torch.arange(VOCAB)[None]))
+            out = Path(scratch, "out")
+            export_hf_checkpoint(model, export_dir=out)
+            tensors, expected = load_file(out / "model.safetensors"), {}
+            for module in linears(base):
+                weight, scale = tensors[f"{module}.weight"], tensors[f"{module}.weight_scale"]
+                if name.endswith("nvfp4"):
+                    expected[module] = NVFP4QTensor(base[f"{module}.weight"].shape, torch.float32, weight).dequantize(
+                        scale=scale, double_scale=tensors[f"{module}.weight_scale_2"], block_sizes={-1: 16}
+                    )
+                else:
+                    factor = scale[:, None] if scale.ndim else scale
+                    expected[module] = from_quantized_weight(weight, factor, "fp8", torch.float32)
+            write(
+                name,
+                tensors,
+                json.loads((out / "config.json").read_text()),
+                expected,
+                producer={"nvidia-modelopt": version("nvidia-modelopt")},
+                how_expected="NVFP4QTensor.dequantize or from_quantized_weight on the exported tensors",
+            )
+            (HERE / name / "hf_quant_config.json").write_text((out / "hf_quant_config.json").read_text())
+
+
+def bitsandbytes():
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for name, kind, nested, width in (
+        ("bnb-fp4", "fp4", False, 256),
+        ("bnb-fp4-dq", "fp4", True, 256),
+        ("bnb-nf4-dq-ragged", "nf4", True, 352),
+    ):
+        config = SMALL | {"intermediate_size": width}
+        tensors, expected = tiny.llama_tensors(config, torch.bfloat16), {}
+        for module in linears(tensors):
+            key = f"{module}.weight"
+            tensors[key], state = quantize_4bit(tensors[key], blocksize=64, compress_statistics=nested, quant_type=kind)
+            tensors |= {f"{key}.{part}": value.clone() for part, value in state.as_dict(packed=True).items()}
+            # The CPU kernel misreads blocks that span rows, so it is given a single row.
+            shape, state.shape = state.shape, (1, state.shape.numel())
+            expected[module] = dequantize_4bit(tensors[key], state).view(shape)
+        quant = {
+            "quant_method": "bitsandbytes",
+            "load_in_4bit": True,
+            "bnb_4bit_quant_type": kind,
+            "bnb_4bit_use_double_quant": nested,
+        }
+        write(
+            name,
+            tensors,
+            config | {"quantization_config": quant},
+            expected,
+            producer={"bitsandbytes": version("bitsandbytes")},
+            how_expected="dequantize_4bit on the result of quantize_4bit",
+        )
+
+
+if __name__ == "__main__":
+    {maker.__name__: maker for maker in (cut, gptqmodel, modelopt, bitsandbytes)}[sys.argv[1]]()
