@@ -17,6 +17,8 @@ EXPERTS = f"{MLP}.experts"
 class MoeDecoder(Decoder):
     #: What a layer's mixture may be stored under.
     stored_mixtures: ClassVar[tuple[str, ...]] = ("mlp",)
+    #: The spellings of one expert's gate, up and down. The family's own comes first.
+    stored_experts: ClassVar[tuple[tuple[str, str, str], ...]] = (("gate_proj", "up_proj", "down_proj"),)
     expert_width_key: ClassVar[str] = "moe_intermediate_size"
     #: The router has a float32 bias that only affects which experts are chosen.
     score_correction: bool = False
@@ -60,15 +62,16 @@ class MoeDecoder(Decoder):
 
     def routed_experts(self) -> Iterable[WeightModule]:
         width = self.expert_ffn
+        gate, up, down = (self._one_by_one(*modules) for modules in zip(*self.stored_experts, strict=True))
         yield AtomicWeight(
             f"{EXPERTS}.gate_up_proj.weight",
-            [self._one_by_one("gate_proj", "w1"), self._one_by_one("up_proj", "w3")],
+            [gate, up],
             alternatives=[[self._stacked("gate_up_proj")], [self._one_by_one("gate_up_proj")]],
             split=(self.experts, Fused(gate=width, up=width), self.hidden),
         )
         yield AtomicWeight(
             f"{EXPERTS}.down_proj.weight",
-            [self._one_by_one("down_proj", "w2")],
+            [down],
             alternatives=[[self._stacked("down_proj")]],
             split=(self.experts, self.hidden, width),
         )
