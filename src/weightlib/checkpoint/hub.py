@@ -108,7 +108,7 @@ class HubFolder(Folder):
         if known and not self._reachable:
             return known
         try:
-            # huggingface_hub retries downloads and listings, but not this call.
+            # huggingface_hub does not retry this call.
             info = with_retries(
                 lambda: HfApi().model_info(self.repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT),
                 attempts=3 if known else None,
@@ -129,7 +129,8 @@ class HubFolder(Folder):
         snapshot = self.cache.snapshot(self.revision)
         if self._reachable or not snapshot.is_dir():
             try:
-                return self._list_hub()
+                # Not every version of huggingface_hub retries a listing.
+                return with_retries(self._list_hub, attempts=1 if snapshot.is_dir() else None)
             except Exception as cause:
                 if not (snapshot.is_dir() and is_transient(cause)):
                     raise
