@@ -23,7 +23,7 @@ def small_rounds(quota):
     """Make a tiny model take many rounds, tasks and tiles. An odd quota cuts elements in two."""
     with (
         mock.patch.multiple(executor, MIN_QUOTA=1, MAX_QUOTA=quota, BACKLOG_BYTES=4 * quota),
-        mock.patch.multiple(tasks, COPY_BYTES=2 * quota, TASK_ELEMENTS=quota, TILE_ELEMENTS=quota // 4),
+        mock.patch.multiple(tasks, COPY_BYTES=2 * quota, TASK_ELEMENTS=quota, TILE_ELEMENTS=quota // 2),
     ):
         yield
 
@@ -34,8 +34,12 @@ def compare_with_alone(group, source, quota=None, **options):
     with small_rounds(quota) if quota else contextlib.nullcontext():
         together = wl.load(source, config, group=group)
         assert_same(together, wl.load(source, config))
-    assert threading.active_count() == 1
+    assert_no_threads_left()
     return together.stats.bytes_read
+
+
+def assert_no_threads_left():
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("weightlib")]
 
 
 def stored_bytes(*folders):

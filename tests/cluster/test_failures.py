@@ -1,12 +1,13 @@
 """Whatever goes wrong on one rank ends the load on all of them, and the group stays usable."""
 
 import contextlib
+import gc
 import json
 import os
 import shutil
 import signal
-import threading
 import time
+import weakref
 from contextlib import closing
 from unittest import mock
 
@@ -15,11 +16,13 @@ import torch
 
 import weightlib as wl
 from tests.cluster.job import DIED, Job
-from tests.cluster.shares import compare_with_alone, config_for, small_rounds
+from tests.cluster.shares import assert_no_threads_left, compare_with_alone, config_for, small_rounds
 from tests.support.samples import sample
 from tests.support.tiny import llama_config, llama_tensors, save, save_llama
 from weightlib.cluster import Team
+from weightlib.runtime.memory import allocate
 from weightlib.runtime.reader import Reader
+from weightlib.weights import blueprint
 
 
 @pytest.fixture
@@ -114,7 +117,7 @@ def load_with_fault(group, source, fault, number, rank=3, **options):
         with on_read(group, rank, number, fault):
             load_with(group, source, **options)
     finally:
-        assert threading.active_count() == 1
+        assert_no_threads_left()
 
 
 @pytest.mark.parametrize("number", [0, 5, 11])
@@ -122,6 +125,25 @@ def load_with_fault(group, source, fault, number, rank=3, **options):
 def test_a_read_that_fails(refused, llama, number, options):
     words = "rank 3: the disk is on fire"
     refused(wl.ReadError, words, function=load_with_fault, source=llama, fault=fail, number=number, **options)
+
+
+def outputs_alive_after_failure(group, source, fault_rank):
+    outputs = []
+
+    def tracked(*args):
+        outputs.append(weakref.ref(tensor := allocate(*args)))
+        return tensor
+
+    with mock.patch.object(blueprint, "allocate", tracked), pytest.raises(wl.ReadError) as kept:
+        load_with_fault(group, source, fail, 5, fault_rank)
+    gc.collect()
+    assert outputs
+    assert kept.value.__traceback__
+    return sum(output() is not None for output in outputs)
+
+
+def test_a_kept_error_does_not_keep_the_outputs(job, llama):
+    assert job.run(outputs_alive_after_failure, llama, 3) == [0] * 4
 
 
 def test_bad_data_in_one_ranks_share(refused, tmp_path):

@@ -1,5 +1,7 @@
 """The arithmetic of dividing bytes, against plain sets of addresses."""
 
+import itertools
+
 import numpy as np
 import torch
 from hypothesis import given
@@ -32,7 +34,7 @@ def test_a_view_packed_in_pieces_has_the_values_that_torch_sees(axes, offset, cu
 
     packed, position = np.zeros(pattern.nbytes, np.uint8), 0
     edges = [0, *sorted(cuts), Blank.size]
-    for start, stop in zip(edges, edges[1:], strict=False):
+    for start, stop in itertools.pairwise(edges):
         for part in pattern.clipped(start, stop):
             part.gather(values.numpy().view(np.uint8)[start:stop], start, packed[position:])
             position += part.nbytes

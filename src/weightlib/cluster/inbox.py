@@ -43,7 +43,10 @@ class _Delivery(NamedTuple):
 
 
 class _Served(NamedTuple):
-    """A task that takes some of its views from memory."""
+    """A task that takes some of its views from memory.
+
+    They are freed with its whole batch, by when a device has finished copying from them.
+    """
 
     task: Task
     parcels: dict[object, tuple[torch.Tensor, Shape]]
@@ -69,7 +72,6 @@ class _Served(NamedTuple):
             transfer(Copy(view, target))
 
         self.task.run(serve)
-        self.parcels.clear()
 
 
 class Inbox:

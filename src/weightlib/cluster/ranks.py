@@ -54,7 +54,7 @@ def options_from_mesh(device_mesh: "DeviceMesh") -> dict[str, Any]:
 def options_from_env(**options: Any) -> dict[str, Any]:
     """`options`, completed from torchrun's RANK, WORLD_SIZE and LOCAL_RANK.
 
-    Ranks that the given sizes leave over go to `tp_size`, or to `dp_size` if that is given. Experts are placed
+    Ranks that the given sizes leave over go to `tp_size`, or to `dp_size` if `tp_size` is given. Experts are placed
     across the TP and DP ranks of a pipeline stage.
     """
     rank, world = _variable("RANK"), _variable("WORLD_SIZE")
