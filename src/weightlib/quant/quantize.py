@@ -115,7 +115,8 @@ def _peaks(values: torch.Tensor, grid: Grid) -> torch.Tensor:
     rows, columns = grid.rows, grid.columns or values.shape[IN]
     spare = (0, -values.shape[IN] % columns, 0, -values.shape[OUT] % rows)
     sizes = torch.nn.functional.pad(values, spare).abs_() if any(spare) else values.abs()
-    return sizes.unflatten(1, (-1, columns)).amax(2).unflatten(0, (-1, rows)).amax(1)
+    by_row = sizes.view(len(sizes), -1, columns).amax(2)
+    return by_row.view(-1, rows, by_row.shape[IN]).amax(1)
 
 
 def _pack_int4(codes: torch.Tensor) -> torch.Tensor:

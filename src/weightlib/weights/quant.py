@@ -49,7 +49,7 @@ class QuantConfig(Mapping[str, Any]):
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "QuantConfig | None":
         """The checkpoint's own config, or `None` if it is not quantized."""
         load_plugins()
-        stated = checkpoint.config.quantization_config if checkpoint.config else None
+        stated: Mapping[str, Any] | None = checkpoint.config.quantization_config if checkpoint.config else None
         for variant in subclasses(QuantWeight):
             stated = variant.complete_config(stated, checkpoint)
         return cls(stated) if stated else None
