@@ -1,16 +1,17 @@
 """Load each rank's share of a model's weights: right or refused."""
 
 import importlib.util
+import sys
 from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from weightlib._api import *  # noqa: F403
 
 __version__ = "0.1.0"
 
+# Where torch is not imported yet, the rest waits for its first use, so that `weightlib --help` is quick.
+if TYPE_CHECKING or "torch" in sys.modules:
+    from weightlib._api import *  # noqa: F403
+
 
 def __getattr__(name: str) -> Any:
-    # The rest is imported on first use, so that `weightlib --help` does not wait for torch.
     if name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"weightlib.{name}"):
         return importlib.import_module(f"weightlib.{name}")
     if name == "__all__" or not name.startswith("_"):

@@ -85,6 +85,8 @@ class Selection:
 
     @classmethod
     def of(cls, indices: Iterable[int]) -> "Selection":
+        if isinstance(indices, range) and indices.step == 1:
+            return cls.span(indices.start, indices.stop)
         return cls.from_runs(Run(index, 1) for index in indices)
 
     @classmethod
