@@ -86,6 +86,9 @@ class Even(Dim):
             groups = f" of whole quantization groups of {align}" if align > 1 else ""
             remedy = "; or pass pad=True" * self.paddable + "; or pass dequantize=True" * (align > 1)
             raise self._refuse(mesh, f"{self.extent} does not divide into equal shares{groups}", remedy)
+        if mesh.pad and self.paddable:
+            # Even uncut, gate and up fuse only in whole groups.
+            align = mesh.alignment.get(self, 1)
         return _padded_share(self.extent, part, part.size * align)
 
 

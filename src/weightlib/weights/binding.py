@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from weightlib.errors import CheckpointError, DeclarationError, Problems
+from weightlib.errors import CheckpointError, DeclarationError, Problems, QuantError
 from weightlib.options import LoadConfig
 from weightlib.planning.lazy import Shape
 from weightlib.splits import Dim, Experts, Fused
@@ -98,7 +98,7 @@ def read_whole(leaf: Leaf, stored: StoredModule) -> list[Held]:
             raise CheckpointError(f"the experts of {stored.template} differ in shape, so they cannot stack") from None
         count = len(parts)
         return [part._replace(axes=(Experts(count), *part.axes[1:])) for part in parts]
-    except CheckpointError:
+    except (CheckpointError, QuantError):
         stored.names.write_off(stored.own_names())
         raise
 

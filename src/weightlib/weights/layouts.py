@@ -154,7 +154,8 @@ def _fuse(component: Component, shares: Sequence[Packed], segment_counts: Sequen
             if any(share.shape[OUT] % along.elements for share in shares[:-1]):
                 raise QuantError(
                     f"{module} cannot be fused: its parts have {[share.shape[OUT] for share in shares]} rows, but "
-                    f"each {component.name} covers {along.elements}, so one would span two parts. {_UNFUSED}"
+                    f"each {component.name} covers {along.elements}, so one would span two parts. {_UNFUSED}; "
+                    "for an FFN, pad=True also works"
                 )
             return _join(values, position, module)
     return all_equal(values, f"{module} cannot be fused: its parts differ in {component.name}. {_UNFUSED}")

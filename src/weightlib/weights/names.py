@@ -68,6 +68,12 @@ class Names:
         return weight + component.removeprefix("weight")
 
     def missing(self, name: str) -> CheckpointError:
+        packed = (self.companion(name, part) for part in ("qweight", "weight_packed", "blocks"))
+        if found := next((other for other in packed if other in self.tensors), None):
+            return CheckpointError(
+                f"{name} is missing from {self.checkpoint.name}, which holds the quantized {found} instead: "
+                "add the quantization_config that belongs to these files to config.json"
+            )
         hint = ""
         if self._hints_left:
             self._hints_left -= 1

@@ -29,7 +29,7 @@ class Planner:
         self.names = names
         self.options = options
         self.problems = Problems()
-        self._wrappers = [*wrappers, QuantizeTo(options.quantize) if options.quantize else None]
+        self._wrappers = [*wrappers, QuantizeTo(options.quantize) if options.quantize is not None else None]
         self.bound: list[Bound] = []
         self.kept: list[Bound | Opaque] = []
         with self.problems.collect():
@@ -70,9 +70,10 @@ class Planner:
     def check_splits(self) -> None:
         """Raise every problem so far, if there is one."""
         placement = self.options.expert_placement
-        placed = placement if isinstance(placement, dict) else {}
-        # Layers that the placement leaves out have even blocks.
-        for layer in {None, *placed}:
+        layers: set[int | None] = {None}
+        if isinstance(placement, dict):
+            layers = {bound.layer for bound in self.bound if bound.parts[0][0].stored.is_stack} or layers
+        for layer in layers:
             self.dimensions.check(self.mesh(layer), self.problems)
         if not self.dimensions.allow(self.mesh()) and (sizes := self.tp_sizes()):
             listed = ", ".join(map(str, sizes))
@@ -93,8 +94,8 @@ class Planner:
                 outputs, checks = lay_out(weight, self.mesh(weight.layer), self.options)
                 _add(blueprint, outputs)
                 blueprint.checks += checks
-                if weight.parts[0][0].stored.info.ties and len(outputs) == 1:
-                    tied.append((weight, outputs[0]))
+                if weight.parts[0][0].stored.info.ties:
+                    tied += [(weight, output) for output in outputs]
         names = [weight.name for weight, _ in blueprint.opaque]
         for name in {name for name in names if name in blueprint.outputs or names.count(name) > 1}:
             self.problems.add(_declared_twice(name))
@@ -120,10 +121,15 @@ def _tie(blueprint: Blueprint, tied: Sequence[tuple[Bound, Output]]) -> None:
         ties = {stored.names.resolve(name, weight.layer) for name in stored.info.ties}
         for earlier, other in tied[:n]:
             other_stored = earlier.parts[0][0].stored
+            if earlier is weight or other.component != output.component:
+                continue
             if not ties & {stored.names.resolve(name, earlier.layer) for name in other_stored.info.spellings}:
                 continue
-            if output.value != other.value:
-                if not (stored.borrowed_from or other_stored.borrowed_from or blueprint.options.lora is not None):
+            # Derived components are made anew for each, so packed values cannot be compared.
+            stored_once = stored.borrowed_from or other_stored.borrowed_from
+            is_one_module = stored_once and output.packed and other.packed and not blueprint.options.quantize
+            if not is_one_module and output.value != other.value:
+                if not stored_once and blueprint.options.lora is None:
                     blueprint.claimed_ties[output.name] = other.name
                 continue
             blueprint.aliases[output.name] = other.name
