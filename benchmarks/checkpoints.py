@@ -7,8 +7,6 @@ import shutil
 import struct
 from pathlib import Path
 
-import weightlib as wl
-
 LLAMA = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -72,9 +70,11 @@ def prepare(name: str, folder: Path) -> Path:
     path = folder / name
     if (path / "config.json").exists():
         return path
+    from weightlib.tools import synth  # Not at the top: the peers' processes import this module.
+
     draft = folder / f"{name}.draft"
     shutil.rmtree(draft, ignore_errors=True)
-    wl.tools.synth(draft, dtype="bfloat16", **_SPECS[name])
+    synth(draft, dtype="bfloat16", **_SPECS[name])
     if name.startswith("deepseek"):
         _to_block_fp8(draft)
     os.sync()  # Dirty pages cannot be evicted.
@@ -83,6 +83,12 @@ def prepare(name: str, folder: Path) -> Path:
 
 def weight_files(path: Path) -> list[str]:
     return sorted(str(file) for file in path.glob("*.safetensors"))
+
+
+def evict(files: list[str]) -> None:
+    for file in files:
+        with open(file, "rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def read_header(file: str) -> tuple[int, dict]:

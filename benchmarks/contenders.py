@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -120,9 +121,13 @@ def fastsafetensors(job: Job) -> Timed:
 def runai(job: Job) -> Timed:
     from runai_model_streamer import SafetensorsStreamer
 
+    owned = job.is_whole and job.device == "cpu"
+    if not owned:
+        os.environ["RUNAI_STREAMER_MEMORY_LIMIT"] = str(512 << 20)  # Reusing buffers is faster.
+
     def run() -> object:
         with SafetensorsStreamer() as streamer:
-            streamer.stream_files(job.files, tensor_names=job.parts, owned=job.is_whole and job.device == "cpu")
+            streamer.stream_files(job.files, tensor_names=job.parts, owned=owned)
             return job.keep(streamer.get_tensors())
 
     return run

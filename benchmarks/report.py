@@ -45,7 +45,7 @@ def summaries(row: dict, on_gpu: bool = False) -> dict[str, Summary]:
 
 
 def problems(row: dict) -> list[str]:
-    """Errors, outputs that differ, and cold runs that did not reach the disk."""
+    """Errors, outputs that differ, and runs that were not as cold or as warm as they should be."""
     found, digests = [], {}
     for name, contender in row["contenders"].items():
         for run in contender["runs"]:
@@ -55,6 +55,8 @@ def problems(row: dict) -> list[str]:
                 digests.setdefault(run["digest"], set()).add(name)
                 if row["cold"] and run["disk_bytes"] < 0.98 * run["kept_bytes"]:
                     found.append(f"{name} found data in the cache; put --checkpoints on a disk")
+                if not row["cold"] and run["disk_bytes"] > row["checkpoint_bytes"] // 100:
+                    found.append(f"{name} had to read from the disk; free some memory for the page cache")
     if len(digests) > 1:
         found.append(f"the outputs differ between these groups: {[sorted(g) for g in digests.values()]}")
     return [f"{row['title']}: {problem}" for problem in dict.fromkeys(found)]

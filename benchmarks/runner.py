@@ -6,18 +6,21 @@ import json
 import mmap
 import os
 import random
+import statistics
 import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import weightlib
-from benchmarks.checkpoints import weight_files
+from benchmarks.checkpoints import evict, weight_files
 from benchmarks.contenders import CONTENDERS
 from benchmarks.rows import Row
 
 _ROOT = Path(__file__).parent.parent
-_MOST_PRIMED = 3 << 30
+_MOST_PRIMED = 5 << 30
+_PRIMED_SPARE = 256 << 20
+_ATTEMPTS = 3
 
 
 class Worker:
@@ -67,13 +70,12 @@ class Runner(contextlib.ExitStack):
         size = sum(map(os.path.getsize, files))
         request = {"path": str(path), "options": row.options, "cold": row.cold, "loads": row.loads}
         request["device"] = self._device if row.loads else "cpu"
+        if row.loads and not row.cold:
+            evict(files)  # How a file came into the cache decides how quickly it can be mapped.
         for _ in range(min(repeats, row.repeats)):
-            if row.loads and not row.cold:
-                _warm(files)
             for name in self._random.sample(list(runs), len(runs)):
-                if row.loads:
-                    _prime_memory(min(size, _MOST_PRIMED))
-                runs[name].append(workers[name].run(request))
+                if not _is_far_behind(name, runs):
+                    runs[name].append(_run(workers[name], request, files, runs[name]))
         return {
             "title": row.title,
             "cold": row.cold,
@@ -90,6 +92,28 @@ class Runner(contextlib.ExitStack):
             self._workers[key] = Worker(name, environment)
             self.callback(self._workers[key].close)
         return self._workers[key]
+
+
+def _run(worker: Worker, request: dict, files: list[str], earlier: list[dict]) -> dict:
+    if not request["loads"]:
+        return worker.run(request)
+    size = sum(map(os.path.getsize, files))
+    for _ in range(_ATTEMPTS):
+        if not request["cold"]:
+            _warm(files)
+        needed = earlier[-1].get("peak_bytes", size) if earlier else size
+        _prime_memory(min(max(needed, 0) + _PRIMED_SPARE, _MOST_PRIMED))
+        result = worker.run(request)
+        # Something else on the machine may have emptied the cache.
+        if request["cold"] or result.get("disk_bytes", 0) < size // 100:
+            break
+    return result
+
+
+def _is_far_behind(name: str, runs: dict[str, list[dict]]) -> bool:
+    """Three runs are enough for a contender that takes over three times as long as the first."""
+    own, first = ([run.get("seconds", 0) for run in found] for found in (runs[name], next(iter(runs.values()))))
+    return len(own) >= 3 and min(own) > 3 * statistics.median(first)
 
 
 def _warm(files: list[str]) -> None:

@@ -11,6 +11,7 @@ import zlib
 
 import torch
 
+from benchmarks.checkpoints import evict
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.job import Job
 
@@ -63,7 +64,7 @@ def _measure(contender: Contender, request: dict) -> dict:
     timed = contender.prepare(job)
     gc.collect()  # Also takes this process's own copy of the heap, which a fork would put off.
     if job.cold:
-        _evict(job.files)
+        evict(job.files)
     if on_gpu:
         torch.cuda.synchronize(job.device)
     before, disk = _anonymous_bytes("self"), _disk_bytes()
@@ -82,12 +83,6 @@ def _measure(contender: Contender, request: dict) -> dict:
         result["file_backed"] = _is_file_backed(outputs, job.files)
         result["digest"] = _digest(outputs)
     return result
-
-
-def _evict(files: list[str]) -> None:
-    for file in files:
-        with open(file, "rb") as stream:
-            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _digest(outputs: dict[str, torch.Tensor]) -> int:
