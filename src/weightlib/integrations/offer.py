@@ -55,7 +55,7 @@ def make_offer(checkpoint: Checkpoint, options: LoadConfig) -> Offer:
             )
         return Offer(Blueprint(options), _as_stored(checkpoint, set()))
     model = plan_model(checkpoint, options)
-    if _rearranges(options):
+    if _rearranges(options) or model.planner is None:
         return Offer(model.blueprint, [])
     used = model.planner.names.claimed | model.blueprint.outputs.keys()
     return Offer(model.blueprint, _as_stored(checkpoint, used))
@@ -63,7 +63,7 @@ def make_offer(checkpoint: Checkpoint, options: LoadConfig) -> Offer:
 
 def changes_tensors(options: LoadConfig) -> bool:
     changes = (options.lora is not None, options.dtype, options.dequantize, options.quantize, options.pad)
-    return any(changes) or _rearranges(options) or not options.vision
+    return any(changes) or _rearranges(options) or options.mmap or not options.vision
 
 
 def _rearranges(options: LoadConfig) -> bool:

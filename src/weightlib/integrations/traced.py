@@ -54,6 +54,8 @@ class Gap(NamedTuple):
     name: str
     #: The fraction that it did write.
     written: float
+    #: Whether an engine may leave it so even with a complete checkpoint, as it does padding.
+    may_be_spare: bool
 
 
 def load_traced(
@@ -128,15 +130,15 @@ def run_engine(
 
 def check_gaps(gaps: Sequence[Gap], checkpoint: Checkpoint, allowed: Collection[str]) -> None:
     gaps = [gap for gap in gaps if not any(matches(p, gap.name, where="allow_unfilled") for p in allowed)]
-    if any(gap.written for gap in gaps) and _is_complete(checkpoint):
-        gaps = [gap for gap in gaps if not gap.written]  # The rest of those is the engine's padding.
+    if any(gap.may_be_spare for gap in gaps) and _is_complete(checkpoint):
+        gaps = [gap for gap in gaps if not gap.may_be_spare]
     if gaps:
         raise CheckpointError(
             *(
                 f"{f'only {written:.0%} of {name} was' if written else f'{name} was not'} filled from "
                 f"{checkpoint.name}. Check that the files are complete and belong to this model, "
                 "or name the parameter in allow_unfilled"
-                for name, written in gaps
+                for name, written, _ in gaps
             )
         )
 
@@ -151,9 +153,9 @@ def _gaps(module: nn.Module, tracer: Tracer, loaded: Collection[object] | None) 
         if written is None:
             # New memory counts as filled. Of a subclass that wraps its memory, only the engine can tell.
             if parameter.is_meta or not (is_dense(parameter) or loaded is None or name in loaded):
-                yield Gap(name, 0)
+                yield Gap(name, 0, False)
         elif written < parameter.nbytes:
-            yield Gap(name, written / parameter.nbytes)
+            yield Gap(name, written / parameter.nbytes, written > 0)
 
 
 def _is_complete(checkpoint: Checkpoint) -> bool:

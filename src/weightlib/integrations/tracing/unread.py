@@ -28,12 +28,12 @@ def planned_copy(unread: Unread, view: torch.Tensor, target: torch.Tensor) -> li
     window: Window | None = Window.between(view, target)
     dtype, conversions, reinterpreted = target.dtype, 0, False
     while window is not None:
-        held = unread.dtype if isinstance(unread, Lazy) else unread.result.dtype
+        held = unread.result.dtype if isinstance(unread, Cloned) else unread.dtype
         if view.dtype.itemsize != held.itemsize:
             return None
         conversions += dtype != view.dtype
         reinterpreted |= view.dtype != held
-        if isinstance(unread, Lazy):
+        if not isinstance(unread, Cloned):
             conversions += any(_source_dtype(patch) not in (held, None) for patch in unread.patches)
             # The executor converts once, from the source's dtype, which two roundings would not equal.
             if conversions + reinterpreted > 1:

@@ -9,7 +9,6 @@ from vllm.logger import init_logger
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
-from vllm.model_executor.parameter import PerTensorScaleParameter
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import AdapterError, ConfigError
@@ -23,6 +22,9 @@ from weightlib.runtime.executor import Executor
 
 # vLLM shows only the loggers under its own name.
 logger = init_logger("vllm.weightlib")
+
+#: A quantization method may make these for every checkpoint of its format, though only some store them.
+_OPTIONAL_COMPONENTS = ("g_idx", "sort_indices", "zeros", "zero_point", "weight_shape")
 
 
 class WeightlibModelLoader(BaseModelLoader):  # type: ignore[misc]
@@ -100,20 +102,22 @@ def _unintended(model: nn.Module, gaps: Iterable[Gap]) -> Iterator[Gap]:
     for gap in gaps:
         path, _, name = gap.name.rpartition(".")
         module = model.get_submodule(path)
-        parameter, method = getattr(module, name), getattr(module, "quant_method", None)
+        method, moe = getattr(module, "quant_method", None), getattr(module, "moe_config", None)
         # Attention scales have defaults, and fbgemm's bound comes from the config.
         if isinstance(method, BaseKVCacheMethod) or name == "input_scale_ub":
+            continue
+        # GPTQ experts get biases in case the checkpoint has some.
+        if moe is not None and not moe.has_bias and name.endswith("_bias") and not gap.written:
             continue
         if getattr(method, "uses_meta_device", False):
             # Quantized while loading: vLLM holds a layer's tensors back until it has them all.
             held = get_layerwise_info(module)
             if not held.can_load():
                 continue
-            gap = gap._replace(written=held.load_numel / held.load_numel_total)
-        # A weight that is stored fused has one scale for all of its slots.
-        if isinstance(parameter, PerTensorScaleParameter) and gap.written:
-            continue
-        if gap.written < _unpadded_fraction(getattr(module, "moe_config", None)) - 1e-9:
+            gap = Gap(gap.name, held.load_numel / held.load_numel_total, held.load_numel > 0)
+        elif method is not None and name.endswith(_OPTIONAL_COMPONENTS):
+            gap = gap._replace(may_be_spare=True)
+        if gap.written < _unpadded_fraction(moe) - 1e-9:
             yield gap
 
 
