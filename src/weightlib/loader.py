@@ -78,9 +78,9 @@ def load_into(
         slots = slots_of(module)
         matched, unused = Matcher(module, slots, rename, ignore).match(checkpoint, model, outputs)
         filling = Filling(slots, matched, blueprint.options)
-        alone.fill(blueprint.check_fills())
     executor = team.executor(checkpoint, model)
     with team.together():
+        executor.fill(blueprint.check_fills())
         executor.fill(filling.fills)
     filling.finish()
     stats = LoadStats(executor.bytes_read + alone.bytes_read, filling.bytes_kept, time.perf_counter() - started)

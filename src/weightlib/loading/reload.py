@@ -44,12 +44,13 @@ def reload(
         if whole is not None and partial:
             given = open_checkpoint(whole, revision=options.revision)
             update.receive(update.expect_arrivals().accept(given), remembered(given, whole))
-        writes = [] if stream else update.checked(update.remaining())
     executor = team.executor(given, update.model)
+    with team.together():
+        writes = [] if stream else update.checked(update.remaining(), executor)
     with update.writing(), team.together():
         if stream:
             update.stream(map(update.expect_arrivals().accept, stream), complete=not partial)
-            writes = update.checked(update.remaining())
+            writes = update.checked(update.remaining(), update.alone)
         update.write(writes, executor)
     update.commit()
     return executor.bytes_read + update.alone.bytes_read

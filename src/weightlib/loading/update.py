@@ -96,7 +96,7 @@ class Update:
             self.receive(accepted, {})
             touched = {n for name in accepted for n in self._needed_by.get(name, ())}
             ready = [n for n in sorted(touched) if self._needs[n] <= self._replaced.keys()]
-            self.write(self.checked(ready), self.alone)
+            self.write(self.checked(ready, self.alone), self.alone)
             for held in {name for n in touched for name in self._needs[n]} & self._arrived.keys():
                 data = self._arrived[held].storage
                 if self._done.issuperset(self._needed_by[held]):
@@ -112,7 +112,7 @@ class Update:
     def remaining(self) -> list[int]:
         return sorted(self._due - self._done)
 
-    def checked(self, numbers: Sequence[int]) -> list[Write]:
+    def checked(self, numbers: Sequence[int], executor: Executor) -> list[Write]:
         """These writes on their actual sources, once all that can fail without writing has been tried."""
         substitute = Substitution(self._actual)
         writes = [self._writes[n]._replace(values=list(map(substitute, self._writes[n].values))) for n in numbers]
@@ -120,7 +120,7 @@ class Update:
         for file in sorted(files, key=lambda file: file.name):
             file.prepare()
             file.check_unchanged()
-        self.alone.tensors([value for w in writes if not w.names for value in w.values], torch.device("cpu"))
+        executor.tensors([value for w in writes if not w.names for value in w.values], torch.device("cpu"))
         self._done.update(numbers)
         return [write for write in writes if write.names]
 
