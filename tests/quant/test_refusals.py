@@ -1,0 +1,139 @@
+"""Quantized input that must be an error, never wrong weights."""
+
+import pytest
+import torch
+
+import weightlib as wl
+from tests.quant.reference import checkpoint
+from tests.quant.samples import SMALL, parts_of
+from tests.support.samples import sample
+
+O_PROJ = "model.layers.0.self_attn.o_proj"
+GPTQ, AWQ, CT, BNB = (f"quant/{n}" for n in ("gptq-int2", "awq-gemm-int4-small", "ct-w4a16-asym-small", "bnb-fp4-dq"))
+BLOCKS = "quant/fp8-block-qwen3moe-autoround-small"
+
+
+def changed(name, tensors=None, **settings):
+    stored, config = parts_of(name)
+    return checkpoint(stored | (tensors or {}), config, config["quantization_config"] | settings)
+
+
+def group(**weights):
+    return {"config_groups": {"a": {"targets": ["Linear"], "weights": weights}}}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_any_missing_or_misshapen_component_is_found_from_headers(name):
+    tensors, config = parts_of(name)
+    for key in [key for key in tensors if key.startswith(O_PROJ) and "bias" not in key]:
+        is_optional = ("g_idx" in key and "gptq" in name and "descact" not in name) or (
+            "input_scale" in key and "modelopt" in name
+        )
+        if not is_optional:
+            with pytest.raises(wl.WeightlibError, match=f"{key} is missing"):
+                wl.plan(checkpoint({k: t for k, t in tensors.items() if k != key}, config))
+        doubled = torch.cat([torch.atleast_1d(tensors[key])] * 2)
+        for wrong in (doubled, torch.zeros(tensors[key].shape, dtype=torch.int16)):
+            with pytest.raises(wl.WeightlibError, match=key):
+                wl.plan(checkpoint(tensors | {key: wrong}, config))
+
+
+@pytest.mark.parametrize("name", [name for name in SMALL if "modelopt" not in name])
+@pytest.mark.parametrize("options", [{}, {"dequantize": True}, {"dtype": "float16"}])
+def test_packed_data_with_no_config_is_never_cast(name, options):
+    tensors, config = parts_of(name)
+    with pytest.raises(wl.WeightlibError, match="quantization_config"):
+        wl.plan(checkpoint(tensors, config | {"quantization_config": None}), **options)
+
+
+def test_an_unknown_format_lists_the_known_ones():
+    with pytest.raises(wl.QuantError, match=r"'hqq'.*awq, bitsandbytes, compressed-tensors.*gptq.*mxfp4"):
+        wl.plan(changed(GPTQ, quant_method="hqq"))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        (GPTQ, {"bits": 5}, "bits=5"),
+        (GPTQ, {"bits": [4]}, "bits="),
+        (GPTQ, {"group_size": 0}, "group_size=0"),
+        (GPTQ, {"group_size": True}, "group_size=True"),
+        (GPTQ, {"desc_act": "no"}, "desc_act"),
+        (GPTQ, {"checkpoint_format": "marlin"}, "marlin"),
+        (GPTQ, {"format": "gptq_v2"}, "but checkpoint_format is gptq"),
+        (GPTQ, {"is_marlin_format": True}, "is_marlin_format"),
+        (GPTQ, {"pack_dtype": "int16"}, "pack_dtype"),
+        (GPTQ, {"rotation": "hadamard"}, "rotation"),
+        (GPTQ, {"dynamic": {".*mlp": {"bits": 6}}}, "dynamic.*bits=6"),
+        (GPTQ, {"dynamic": {"(": {}}}, "regular expression"),
+        (GPTQ, {"bits": 4}, "has shape"),
+        (GPTQ, {"group_size": 64}, "has shape"),
+        (GPTQ, {"quant_method": "awq", "bits": 4, "checkpoint_format": None}, "has shape"),
+        (AWQ, {"version": "GEMV"}, "version='gemv'"),
+        (AWQ, {"bits": 8}, "bits=8"),
+        (CT, {"format": "marlin-24"}, "marlin-24"),
+        (CT, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse storage"),
+        (CT, {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
+        (CT, {"config_groups": None}, "no config group"),
+        (CT, {"config_groups": {"a": ["Linear"]}}, "config_groups.a"),
+        (CT, group(strategy="group"), "needs a positive group_size"),
+        (CT, group(strategy="block", block_structure="ax2"), "block_structure"),
+        (CT, group(type="float", num_bits=6), "4 or 8 bits"),
+        (CT, group(type="codebook"), "codebook"),
+        (BLOCKS, {"weight_block_size": [128]}, "weight_block_size"),
+        (BLOCKS, {"weight_block_size": [64, 64]}, "has shape"),
+        (BLOCKS, {"weight_block_size": None}, "has shape"),
+        (BLOCKS, {"activation_scheme": "static"}, "input_scale is missing"),
+        (BLOCKS, {"expert_dtype": "fp4"}, "expert_dtype"),
+        (BNB, {"load_in_8bit": True}, "load_in_8bit"),
+        (BNB, {"bnb_4bit_quant_storage": "bfloat16"}, "quant_storage"),
+        ("quant/modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        ("quant/modelopt-nvfp4", {"quant_algo": "FP8"}, "stored as torch.uint8"),
+    ],
+)
+def test_settings_that_are_unsupported_or_do_not_fit(name, settings, message):
+    with pytest.raises(wl.WeightlibError, match=message):
+        wl.plan(changed(name, **settings))
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+def test_faults_that_only_the_data_shows(dequantize):
+    name, index = "quant/gptq-int4-descact-small", f"{O_PROJ}.g_idx"
+    for source, message in (
+        (changed(name, desc_act=False), "g_idx does not hold what the config implies"),
+        (changed(name, {index: torch.full((256,), 8, dtype=torch.int32)}), f"{index} names a group outside"),
+        (changed(name, {index: torch.full((256,), -1, dtype=torch.int32)}), f"{index} names a group outside"),
+        (changed(CT, {f"{O_PROJ}.weight_shape": torch.tensor([256, 250])}), "weight_shape does not hold"),
+    ):
+        with pytest.raises(wl.WeightlibError, match=message):
+            wl.load(source, dequantize=dequantize)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        b"",
+        b"[1]",
+        b'{"quant_type": "fp4"}',
+        b'{"quant_type": "fp4", "blocksize": 0, "dtype": "bfloat16", "shape": [64, 128]}',
+        b'{"quant_type": "fp4", "blocksize": 64, "dtype": "bfloat16", "shape": [64, 128], "nested_blocksize": 256}',
+        b'{"quant_type": "fp4", "blocksize": 64, "dtype": "bfloat16", "shape": [128, 64], "nested_blocksize": 256, '
+        b'"nested_offset": 0.1}',
+    ],
+)
+def test_a_bad_bitsandbytes_state(text):
+    state = {f"{O_PROJ}.weight.quant_state.bitsandbytes__fp4": torch.tensor(list(text), dtype=torch.uint8)}
+    with pytest.raises(wl.WeightlibError, match="o_proj"):
+        wl.plan(changed(BNB, state))
+
+
+def test_a_caller_may_build_the_config():
+    tensors, _ = parts_of(GPTQ)
+    declared = wl.AtomicWeight("o", [wl.CkptWeightInfo(f"{O_PROJ}.weight")])
+    module = wl.WeightModule.create(declared, wl.QuantConfig(quant_method="gptq", bits=2, group_size=32))
+    assert wl.WeightModule.create(module, wl.QuantConfig(quant_method="gptq", bits=4, group_size=32)) is module
+    assert sorted(module.load(tensors)) == ["o.g_idx", "o.qweight", "o.qzeros", "o.scales"]
+    values = module.load(tensors, load_config=wl.LoadConfig(dequantize=True, dtype="float32"))["o"]
+    assert torch.equal(values, wl.load(sample(GPTQ)).dequantize(O_PROJ))
+    with pytest.raises(wl.QuantError, match="group_size is missing"):
+        wl.WeightModule.create(declared, wl.QuantConfig(quant_method="gptq", bits=2))
