@@ -239,3 +239,14 @@ def test_a_read_outside_the_held_range_does_not_spoil_the_next():
             view, target = view_of(storage, start, (10, 10), (20, 1)), torch.zeros(10, 10, dtype=torch.uint8)
             shared.read(Copy(view, target))
             assert torch.equal(target, expected(data, view))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_staging_is_one_buffer_a_thread_however_large_the_read(tmp_path, monkeypatch, method):
+    file, data = noise_file(tmp_path / "noise", 12 << 20)
+    sizes, scratch = [], reader.Scratch
+    monkeypatch.setattr(reader, "Scratch", lambda nbytes: sizes.append(nbytes) or scratch(nbytes))
+    view = view_of(file, 2, (3000, 1500), (2000, 1), torch.bfloat16)
+    found, _ = read(view, method, torch.zeros(view.shape))
+    assert torch.equal(found, expected(data, view).float())
+    assert sum(sizes) * reader.MAX_THREADS <= 33 << 20
