@@ -1,6 +1,7 @@
 """Times loading a 2.1 GiB Llama with a rank-16 adapter merged, beside PEFT: python -m benchmarks.lora. Linux only."""
 
 import argparse
+import gc
 import json
 import statistics
 import sys
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 
 import weightlib as wl
 from benchmarks import checkpoints
+from benchmarks.runner import _prime_memory, _warm
 
 RANK = 16
 _MIB = 1 << 20
@@ -59,10 +61,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.lora", description=__doc__)
     parser.add_argument("--repeats", type=int, default=3, help="runs of each contender (default: 3)")
     parser.add_argument("--checkpoints", type=Path, default=checkpoints.default_folder())
+    parser.add_argument("--unprimed", action="store_true", help="also time a hypervisor's handing back of memory")
     arguments = parser.parse_args()
     model = checkpoints.prepare("llama", arguments.checkpoints)
     adapter = make_adapter(model, arguments.checkpoints / "llama-lora")
-    # First, while no freed memory can hide an allocation. It also warms the page cache.
+    _warm(checkpoints.weight_files(model))
+    # First, while no freed memory can hide an allocation.
     overhead = peak_overhead(model, adapter)
 
     from peft import PeftModel  # noqa: F401 (imports are not timed)
@@ -71,6 +75,10 @@ def main() -> int:
     seconds, samples = {with_weightlib: [], with_peft: []}, {}
     for _ in range(arguments.repeats):
         for load, times in seconds.items():
+            gc.collect()  # PEFT's model is freed only by the collector, which must not run on the other's time.
+            _warm(checkpoints.weight_files(model))
+            if not arguments.unprimed:
+                _prime_memory(3 << 30)
             started = time.perf_counter()
             tensors = load(model, adapter)
             times.append(time.perf_counter() - started)

@@ -52,7 +52,9 @@ class Update(NamedTuple):
         """`tile + weight * scale * b @ a`, in at least float32."""
         check_finite(self.target, b, a)
         total = tile.to(accumulator(tile.dtype), copy=True)
-        return total.addmm_(b.to(total.dtype), a.to(total.dtype), alpha=weight * self.scale)
+        if not a.dtype == b.dtype == total.dtype:
+            a, b = a.to(total.dtype), b.to(total.dtype)
+        return total.addmm_(b, a, alpha=weight * self.scale)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
