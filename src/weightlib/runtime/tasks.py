@@ -254,4 +254,4 @@ def _tiles(step: Step, box: Box, limit: int) -> Iterator[Box]:
     tile = list(box)
     for start in range(edges.start, edges.stop, thickness):
         tile[axis] = range(start, min(start + thickness, edges.stop))
-        yield tuple(tile)
+        yield from _tiles(step, tuple(tile), limit)
