@@ -85,7 +85,9 @@ def test_synth_shard_verify_and_inspect(run, tmp_path):
 def test_adapters_with_weights(run, tmp_path):
     for seed, name in enumerate("ab"):
         save_adapter(tmp_path / name, {"lm_head": (66, 32)}, seed)
-    (tmp_path / "c.yaml").write_text("lora: {a: 3}")
+    (tmp_path / "c.yaml").write_text("lora: {a: '3'}")
+    assert run("shard model three --config c.yaml")[0] == 0
+    assert_same(wl.load("three"), wl.load("model", lora=("a", 3)))
     assert run("shard model out --config c.yaml --lora a:0.5 --lora b")[0] == 0
     assert_same(wl.load("out"), wl.load("model", lora=[("a", 0.5), "b"]))
 
@@ -120,6 +122,17 @@ def test_an_error_is_one_message_and_an_exit_code(run, line, code, message):
     found, out, err = run(line)
     assert (found, out) == (code, "") and message in err and err.count("weightlib: error:") == 1
     assert json.loads(run(f"{line} --json")[1])["problems"]
+
+
+def test_ctrl_c_leaves_an_output_that_a_rerun_finishes(run, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("weightlib.tools.sharding.batches", interrupt)
+        assert run("shard model out --tp-size 2") == (130, "", "weightlib: interrupted\n")
+    assert "is incomplete" in run("load out --tp-size 2")[2]
+    assert run("shard model out --tp-size 2")[0] == run("verify out")[0] == 0
 
 
 def test_names_cannot_drive_the_terminal(run, tmp_path):

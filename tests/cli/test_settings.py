@@ -37,6 +37,8 @@ def test_flags_beat_the_commands_section_which_beats_the_file(path):
         ("tp_szie: 2", "unknown key 'tp_szie' .did you mean 'tp_size'"),
         ("shard: {overwrit: true}", "under shard.*did you mean 'overwrite'"),
         ("log: {levle: info}", "did you mean 'log.level'"),
+        ("lora: {./adapter: }", "the weight of ./adapter"),
+        ("\n", "is empty"),
         ("shard: yes", "shard must hold"),
         ("tp_size: 2\ntp_size: 4", "given twice"),
         ('{"tp_size": 2, "tp_size": 4}', "given twice"),

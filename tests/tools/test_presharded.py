@@ -1,10 +1,12 @@
 """A pre-sharded folder loads as its source does, or not at all."""
 
 import gc
+import json
 import shutil
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import weightlib as wl
@@ -133,7 +135,8 @@ def test_a_cast_that_changes_nothing_is_no_contradiction(model, out):
         (lambda manifest: manifest["job"]["options"].update(cp_size=2), "cp_size.*upgrade weightlib"),
         (lambda manifest: manifest["job"]["options"].update(layout="fused"), "another run"),
         (lambda manifest: manifest.pop("sections"), "damaged at sections"),
-        (lambda manifest: manifest.update(sections={}), "lists no files"),
+        (lambda manifest: manifest.update(sections={}), "only in part"),
+        (lambda manifest: manifest.update(sections={}, files={}), "lists no files"),
         (lambda manifest: manifest.update(sections={"dense": {"../x": {}}}), "inside the folder"),
         (lambda manifest: manifest.clear(), "no version"),
     ],
@@ -143,6 +146,40 @@ def test_a_newer_or_damaged_manifest_is_refused(model, out, change, message):
     edit_json(out / "weightlib-shards.json", change)
     with pytest.raises(wl.CheckpointError, match=message):
         wl.plan(out, tp_size=2)
+
+
+def damaged_copies(value):
+    """`value` with each of its parts in turn replaced by something of another kind."""
+    yield from (None, -1, "x", [[]])
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from (value | {key: copy} for copy in damaged_copies(part))
+
+
+def test_damage_to_any_key_ends_in_a_weightlib_error_or_the_same_tensors(out):
+    shutil.copytree(DATA / "presharded-v1", out)
+    expected, refused = wl.load(out, tp_size=2, ep_size=2), 0
+
+    def is_refused():
+        try:
+            assert_same(wl.load(out, tp_size=2, ep_size=2, dtype=None), expected)
+        except wl.WeightlibError:
+            return True
+        return False
+
+    path = out / "experts-ep0.safetensors"
+    with safe_open(path, "pt") as file:
+        description = json.loads(file.metadata()["weightlib"])
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for copy in damaged_copies(description):
+        save_file(tensors, path, {"weightlib": json.dumps(copy)})
+        refused += is_refused()
+    shutil.copy(DATA / "presharded-v1" / path.name, path)
+    path = out / "weightlib-shards.json"
+    for copy in damaged_copies(json.loads(path.read_text())):
+        path.write_text(json.dumps(copy))
+        refused += is_refused()
+    assert refused > 200
 
 
 def test_files_of_another_rank_or_run_are_refused(tmp_path, model, out):

@@ -59,6 +59,8 @@ def parse(argv: Sequence[str]) -> Invocation:
         # Adapters are replaced as a whole: merging two mappings of them would apply both.
         values = merged(values, layer) | {key: layer[key] for key in layer.keys() & {"lora"}}
     _check_keys(values, _keys(command), "")
+    if isinstance(values.get("lora"), dict):
+        values["lora"] = [_weighted(*pair) for pair in values["lora"].items()]
     options = {key: values.pop(key) for key in command.load_options if key in values}
     return Invocation(name, arguments, _validated(command, values), options)
 
@@ -121,6 +123,13 @@ def _adapters(given: Sequence[str]) -> object:
         match = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)", text)
         pairs.append((match[1], float(match[2])) if match and not os.path.exists(text) else (text, 1.0))
     return pairs
+
+
+def _weighted(adapter: object, weight: object) -> tuple[str, float]:
+    try:
+        return str(adapter), float(str(weight))
+    except ValueError:
+        raise ConfigError(f"lora: the weight of {adapter} is {weight!r}. Give a number, such as 1") from None
 
 
 def _assignment(text: str) -> tuple[str, Any]:

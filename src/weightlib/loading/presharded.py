@@ -62,6 +62,9 @@ def read_manifest(folder: Folder) -> ShardManifest:
     manifest = ShardManifest.read(folder, SHARDS)
     if manifest is None:
         raise CheckpointError(f"{folder.path(SHARDS)} is missing: shard the source again")
+    listed = {name for files in manifest.sections.values() for name in files}
+    if odd := listed ^ {name for name in manifest.files if name.endswith(".safetensors")}:
+        raise CheckpointError(f"{folder.path(SHARDS)} lists {min(odd)} only in part: shard the source again")
     return manifest
 
 
@@ -78,7 +81,7 @@ def _followed(manifest: ShardManifest, options: LoadConfig, name: str) -> LoadCo
     # An option that is newer than the folder was at its default.
     written = recorded_options(LoadConfig()) | written
     given = {*_MESH, *options.model_fields_set} & asked.keys()
-    if "dtype" in given and {written["dtype"], asked["dtype"]} == {None, manifest.source_dtype}:
+    if "dtype" in given and all(side["dtype"] in (None, manifest.source_dtype) for side in (written, asked)):
         written["dtype"] = asked["dtype"]  # A cast that changes nothing.
     problems = Problems()
     for key in (key for key in asked if key in given and asked[key] != written[key]):

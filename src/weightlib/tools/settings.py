@@ -44,6 +44,8 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         text = data.decode(json.detect_encoding(data)).lstrip("\ufeff").rstrip("\x1a\0")
     except UnicodeDecodeError as error:
         raise ConfigError(f"{name} is not Unicode text (at byte {error.start}). Save it as UTF-8") from None
+    if not text.strip():
+        raise ConfigError(f"{name} is empty. Write the settings in it, or leave it out")
     value = parse_value(text, name, json_only=name.lower().endswith(".json"))
     if value is not None and not (isinstance(value, dict) and all(isinstance(key, str) for key in value)):
         raise ConfigError(f"{name} must hold names with their values, such as 'tp_size: 8'. Correct it")
@@ -62,6 +64,7 @@ def parse_value(text: str, name: str, json_only: bool = False) -> Any:
         _check_plain(value)
     except (ValueError, TypeError, RecursionError, yaml.YAMLError) as error:
         reason = "it is nested too deep" if isinstance(error, RecursionError) else " ".join(str(error).split())
+        reason = reason.replace('in "<unicode string>",', "at")
         raise ConfigError(f"{name} is not valid {'JSON' if json_only else 'YAML'}: {reason}. Correct it") from None
     return value
 
