@@ -24,7 +24,7 @@ _PACKAGES = ("torch", "safetensors", "transformers", "fastsafetensors", "runai-m
 
 def main() -> int:
     arguments = _parser().parse_args()
-    results = json.loads(arguments.results.read_text()) if arguments.results else _measure(arguments)
+    results = _merged(arguments.results) if arguments.results else _measure(arguments)
     on_gpu = results["device"] != "cpu"
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
@@ -53,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="for the order of the runs")
     add("--checkpoints", type=Path, default=checkpoints.default_folder(), help="a folder on the disk to test")
     add("--out", type=Path, default=_HERE / "out", help="the folder for results.json and results.svg")
-    add("--results", type=Path, help="report on this results.json instead of measuring")
+    add("--results", type=Path, nargs="+", metavar="JSON", help="report on earlier runs instead of measuring")
     add("--docs", action="store_true", help="also rewrite the figures and the chart of docs/performance.md")
     return parser
 
@@ -76,6 +76,16 @@ def _measure(arguments: argparse.Namespace) -> dict:
     if not rows:
         raise SystemExit("none of these rows has any of these contenders")
     return {"machine": _machine(folder, device), "device": device, "repeats": arguments.repeats, "rows": rows}
+
+
+def _merged(files: list[Path]) -> dict:
+    """Runs on one machine, as one. Where several have a row, the last one counts."""
+    runs = [json.loads(file.read_text()) for file in files]
+    if any(run["machine"] != runs[0]["machine"] for run in runs):
+        raise SystemExit("these results come from different machines or versions")
+    rows = {name: row for run in runs for name, row in run["rows"].items()}
+    repeats = max(run["repeats"] for run in runs)
+    return runs[0] | {"repeats": repeats, "rows": {name: rows[name] for name in ROWS if name in rows}}
 
 
 def _chosen(usual: tuple[str, ...], asked: list[str] | None) -> list[str]:
