@@ -30,6 +30,7 @@ from weightlib.checkpoint import open_adapter_files, open_checkpoint, retry
 from weightlib.errors import ReadError
 
 _prefixes = itertools.count()
+_GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 _EXPERT = {"w1": (256, 128), "w2": (128, 256), "w3": (256, 128)}
 
 
@@ -50,6 +51,10 @@ class Store:
 
     def inject(self, fault, path=SHARD, **options):
         self.server.inject(fault, path=f"{self.prefix}/{path}", **options)
+
+    def deny(self, filename):
+        for method in ("GET", "HEAD"):
+            self.inject(faults.status(403), path=filename, method=method)
 
 
 @pytest.fixture(scope="module")
@@ -227,6 +232,49 @@ def test_a_url_signed_for_one_file(web, tensors):
     checkpoint = open_checkpoint(f"{web.url}/m/model.safetensors?signature=x")
     assert checkpoint.config is None
     assert_same(read_all(checkpoint), tensors)
+
+
+@pytest.fixture
+def gptq(tmp_path):
+    """Version 2, which only its side file tells from version 1."""
+    tensors = {
+        "fc.qweight": torch.arange(32, dtype=torch.int32).view(4, 8),
+        "fc.qzeros": torch.full((1, 1), 0x12345678, dtype=torch.int32),
+        "fc.scales": torch.ones(1, 8, dtype=torch.float16),
+    }
+    folder = write_model(tmp_path / "gptq", tensors, config={"quantization_config": _GPTQ})
+    (folder / "quantize_config.json").write_text('{"checkpoint_format": "gptq_v2"}')
+    return folder
+
+
+@pytest.mark.parametrize("hidden", ["quantize_config.json", "config.json"])
+def test_a_denied_file_that_may_say_how_to_decode_the_weights(store, gptq, hidden):
+    url, expected = f"{store.upload(gptq)}/model.safetensors", wl.load(gptq, dequantize=True)
+    assert_same(wl.load(url, dequantize=True), expected)
+    store.deny(hidden)
+    with refused(hidden, "access was denied", "fc.qweight", "config="):
+        wl.plan(url, dequantize=True)
+    complete = {"quantization_config": _GPTQ | {"checkpoint_format": "gptq_v2"}}
+    assert_same(wl.load(open_checkpoint(url, config=complete), dequantize=True), expected)
+
+
+def test_a_denied_index_does_not_let_a_stale_file_pass_for_the_model(store, model):
+    store.upload(model)
+    store.put("model.safetensors", save(llama_tensors(seed=1)))
+    store.deny(INDEX)
+    with refused(INDEX, "access was denied"):
+        wl.plan(store.url)
+
+
+def test_a_denied_adapter_config(store, model):
+    name = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {f"{name}.lora_A.weight": torch.ones(2, 32), f"{name}.lora_B.weight": torch.ones(32, 2)}
+    store.put("adapter_model.safetensors", save(factors))
+    store.put("adapter_config.json", b'{"peft_type": "LORA", "r": 2, "lora_alpha": 8}')
+    store.deny("adapter_config.json")
+    for source in (store.url, f"{store.url}/adapter_model.safetensors"):
+        with refused("adapter_config.json"):
+            wl.plan(model, lora=source)
 
 
 @pytest.mark.parametrize(

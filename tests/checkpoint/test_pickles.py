@@ -159,6 +159,7 @@ ONE = {"w": torch.ones(1)}
         (torch.ones(1), "does not hold a mapping"),
         ({"step": 3}, "holds no tensors"),
         ({"generator": ONE, "critic": ONE}, "several sets of weights ('generator', 'critic')"),
+        ({"encoder": ONE, "upscaler": ONE}, "several sets of weights ('encoder', 'upscaler')"),
         ({"model": ONE, "state_dict": ONE}, "several sets of weights"),
         (ONE | {"more": [torch.ones(1)]}, "nested tensors under 'more'"),
         (ONE | {"array": np.ones(2)}, "under 'array'"),

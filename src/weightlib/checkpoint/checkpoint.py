@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from weightlib.checkpoint.config import ModelConfig
-from weightlib.checkpoint.folder import Folder
+from weightlib.checkpoint.folder import Denied, Folder
 from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.errors import UnknownNameError, did_you_mean
 
@@ -36,8 +36,20 @@ class Checkpoint(Mapping[str, StoredTensor]):
         return self.folder.revision if self.folder else None
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
-        """The object in a JSON file beside the weights, or `None` if there is no such file."""
-        return self.folder.read_json(filename) if self.folder else None
+        """The object in a JSON file beside the weights, or `None` if there is no such file.
+
+        A file that a server denies may be absent or hidden. It counts as absent unless weights are packed,
+        since it may then say how to decode them.
+        """
+        try:
+            return self.folder.read_json(filename) if self.folder else None
+        except Denied as error:
+            if packed := next((name for name, tensor in self.tensors.items() if _is_packed(tensor)), None):
+                raise Denied(
+                    f"{error}. That file may say how to decode {packed}. If it does not exist, pass "
+                    "open_checkpoint a config= with a complete quantization_config (for GPTQ, with checkpoint_format)"
+                ) from None
+            return None
 
     def add_adapter(self, name: str, source: object) -> None:
         """Register a LoRA adapter (a source or an `Adapter`) for `load_lora`. It is opened when it is loaded."""
@@ -62,3 +74,11 @@ class Checkpoint(Mapping[str, StoredTensor]):
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.name!r}: {len(self)} tensors in {len(self.files)} files>"
+
+
+def _is_packed(tensor: StoredTensor) -> bool:
+    """Integer buffers, such as masks and position ids, are not weights."""
+    last = tensor.name.rpartition(".")[2]
+    if tensor.dtype.is_floating_point:
+        return tensor.dtype.itemsize == 1
+    return "weight" in last or last.endswith("blocks")

@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
+from weightlib.checkpoint.damage import within_memory
 from weightlib.checkpoint.jsonfile import read_json_file
 from weightlib.checkpoint.limits import MAX_SIZES
 from weightlib.errors import ConfigError
@@ -96,7 +97,8 @@ class ModelConfig(BaseModel):
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any], *, name: str = "the config") -> Self:
         """Read a config in any of its spellings. `name` stands for it in errors."""
-        return cls._normalize(copy.deepcopy(dict(raw)), {}, name)
+        with within_memory(name, ConfigError):
+            return cls._normalize(copy.deepcopy(dict(raw)), {}, name)
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value of `key` in the text config, else at the top level. Null counts as absent."""
@@ -169,6 +171,11 @@ def from_meta_params(params: Mapping[str, Any], *, name: str) -> ModelConfig:
             raise ConfigError(f"{name}: multiple_of and ffn_dim_multiplier must be positive. Correct them")
         width = -(-int(factor * (8 * dim // 3)) // multiple) * multiple
     return ModelConfig.from_dict({**params, "model_type": "meta_llama", "intermediate_size": width}, name=name)
+
+
+def text_section(raw: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The language model's own part of a config, which may be all of it."""
+    return _sections(raw)[0]
 
 
 def _sections(raw: Mapping[str, Any]) -> list[Mapping[str, Any]]:

@@ -1,7 +1,22 @@
-"""Recognizes what failed downloads leave in place of a file."""
+"""Recognizes what failed downloads leave in place of a file, and files that are too costly to parse."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from weightlib.errors import CheckpointError, WeightlibError
 
 _FETCH_AGAIN = "Download it again"
-TOO_BIG_TO_PARSE = "takes more memory to parse than this process may use. Check the file, or raise the cap"
+
+
+@contextmanager
+def within_memory(name: str, error: type[WeightlibError] = CheckpointError) -> Iterator[None]:
+    """A file within the limits may still be too much for a process under a memory cap."""
+    try:
+        yield
+    except MemoryError:
+        raise error(
+            f"{name} takes more memory to parse than this process may use. Check the file, or raise the cap"
+        ) from None
 
 
 def describe_impostor(start: bytes) -> str | None:

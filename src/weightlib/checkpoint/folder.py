@@ -6,9 +6,14 @@ from contextlib import closing
 from typing import Any, ClassVar, Self
 
 from weightlib.checkpoint import limits
+from weightlib.checkpoint.damage import within_memory
 from weightlib.checkpoint.jsonfile import parse_json
 from weightlib.checkpoint.storage import Handle, Storage
 from weightlib.errors import CheckpointError
+
+
+class Denied(CheckpointError):
+    """The server refused access. Buckets also answer so for an absent file, to those who may not list them."""
 
 
 class Folder(ABC):
@@ -48,7 +53,7 @@ class Folder(ABC):
         """The file as it is now. Raises `CheckpointError` if it is missing."""
 
     def has(self, filename: str) -> bool:
-        """Override this if files can be in subfolders, or exist without being listed."""
+        """Override this if files can be in subfolders, or exist without being listed. It may raise `Denied`."""
         return filename in self.filenames()
 
     def open_header(self, file: Storage) -> Handle:
@@ -73,7 +78,7 @@ class Folder(ABC):
                 f"{file.name} is over the limit of {limits.MAX_HEADER_BYTES:,} bytes for JSON. Replace it"
             )
         file.prepare()
-        with closing(file.open()) as handle:
+        with closing(file.open()) as handle, within_memory(file.name):
             return parse_json(read_bytes(handle, 0, file.size), file.name)
 
 

@@ -1,12 +1,13 @@
 """Reads the headers of weights files, whichever format each turns out to be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from weightlib.checkpoint import limits, safetensors_file, torch_file
-from weightlib.checkpoint.damage import TOO_BIG_TO_PARSE, describe_impostor
+from weightlib.checkpoint.damage import describe_impostor, within_memory
 from weightlib.checkpoint.folder import Folder, read_bytes
 from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.errors import CheckpointError, Problems
@@ -27,15 +28,13 @@ def read_header(file: Storage, folder: Folder | None = None) -> dict[str, Stored
         if impostor := describe_impostor(start):
             raise CheckpointError(f"{file.name} {impostor}")
         reader = torch_file if torch_file.is_torch_file(start) else safetensors_file
-        try:
+        with within_memory(file.name):
             tensors: dict[str, StoredTensor] = reader.read_header(file, handle, start)
-        except MemoryError:
-            raise CheckpointError(f"{file.name} {TOO_BIG_TO_PARSE}") from None
         return tensors
 
 
 def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
-    """Read in parallel, which hides a network's latency, and report every damaged file at once."""
+    """Report every damaged file at once."""
 
     def read(filename: str) -> Header:
         file = folder.file(filename)
@@ -44,9 +43,9 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
     headers, problems, count = {}, Problems(), 0
     pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib-header")
     try:
-        for filename, future in [(filename, pool.submit(read, filename)) for filename in filenames]:
+        for filename, result in [(filename, _start(pool, partial(read, filename))) for filename in filenames]:
             with problems.collect():
-                headers[filename] = future.result()
+                headers[filename] = result()
                 count += len(headers[filename].tensors)
             if count > limits.MAX_TENSORS:
                 raise CheckpointError(
@@ -57,3 +56,11 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
         pool.shutdown(cancel_futures=True)
     problems.raise_any()
     return headers
+
+
+def _start(pool: ThreadPoolExecutor, read: Callable[[], Header]) -> Callable[[], Header]:
+    """Threads hide a network's latency. Under a memory cap there may be no room for one's stack."""
+    try:
+        return pool.submit(read).result
+    except RuntimeError:
+        return read

@@ -3,12 +3,15 @@
 import json
 import os
 from collections import Counter
+from itertools import islice
 from typing import Any
 
 from weightlib.checkpoint import limits
 from weightlib.checkpoint.collector import collector_paused
-from weightlib.checkpoint.damage import TOO_BIG_TO_PARSE, describe_impostor
+from weightlib.checkpoint.damage import describe_impostor, within_memory
 from weightlib.errors import CheckpointError, WeightlibError
+
+_CHUNK = 1 << 20
 
 
 def decode_text(data: bytes) -> str:
@@ -20,15 +23,14 @@ def parse_json(data: bytes, name: str, error: type[WeightlibError] = CheckpointE
     """Parse a JSON object. Any fault is raised as `error`, naming the file `name`."""
     try:
         check_json_size(data)
-        # A DOS end-of-file mark or NUL padding may follow the text.
-        text = decode_text(data).rstrip("\x1a\0")
-        with collector_paused():
-            value = json.loads(text, object_pairs_hook=_without_conflicts)
-        _check_depth(value)
+        with within_memory(name, error), collector_paused():
+            # A DOS end-of-file mark or NUL padding may follow the text.
+            value = json.loads(decode_text(data).rstrip("\x1a\0"), object_pairs_hook=_without_conflicts)
+            _check_depth(value)
+    except WeightlibError:
+        raise
     except RecursionError:
         raise error(f"{name} is nested more than {limits.MAX_JSON_DEPTH} deep. Replace the file") from None
-    except MemoryError:
-        raise error(f"{name} {TOO_BIG_TO_PARSE}") from None
     except UnicodeDecodeError as cause:
         raise error(f"{name} is not Unicode text (at byte {cause.start}). Save it as UTF-8") from None
     except ValueError as cause:
@@ -42,8 +44,11 @@ def parse_json(data: bytes, name: str, error: type[WeightlibError] = CheckpointE
 def read_json_file(path: str | os.PathLike[str], error: type[WeightlibError] = CheckpointError) -> dict[str, Any]:
     """`parse_json` for a local file."""
     try:
-        with open(os.path.expanduser(path), "rb") as file:
-            data = file.read(limits.MAX_HEADER_BYTES + 1)
+        with open(os.path.expanduser(path), "rb") as file, within_memory(os.fspath(path), error):
+            # One read up to the limit would allocate all of it, however short the file.
+            data = b"".join(islice(iter(lambda: file.read(_CHUNK), b""), limits.MAX_HEADER_BYTES // _CHUNK + 1))
+    except WeightlibError:
+        raise
     except (OSError, ValueError) as cause:
         reason = getattr(cause, "strerror", cause)
         raise error(f"cannot read {os.fspath(path)}: {reason}. Check the path") from None

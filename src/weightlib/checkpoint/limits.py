@@ -9,6 +9,8 @@ MAX_JSON_CONTAINERS = 1_000_000
 MAX_JSON_VALUES = 1_500_000
 #: A tensor takes about 30.
 MAX_PICKLE_STEPS = 3_000_000
+#: The records in a zip archive's directory, and the tensors in a pickle, which may share one description.
+MAX_PICKLED_TENSORS = 200_000
 MAX_TENSORS = 1_000_000
 MAX_FILES = 100_000
 MAX_AXES = 64
@@ -26,3 +28,5 @@ MAX_SIZES = {
     "vocab_size": 2**28,
     "num_experts": 2**16,
 }
+#: Any other size that a family reads from a config.
+MAX_OTHER_SIZE = 2**24

@@ -35,9 +35,7 @@ def open_checkpoint(source: Source, *, revision: str | None = None, config: Conf
         raise discovery.adapter_is_not_a_model(checkpoint.name)
     if given is not None:
         return dataclasses.replace(checkpoint, config=given)
-    if checkpoint is source or checkpoint.folder is None:
-        return checkpoint
-    return dataclasses.replace(checkpoint, config=_read_config(checkpoint.folder, checkpoint.filenames))
+    return checkpoint if checkpoint is source else dataclasses.replace(checkpoint, config=_read_config(checkpoint))
 
 
 def open_adapter_files(source: Source, revision: str | None = None) -> Checkpoint:
@@ -63,12 +61,14 @@ def _open(source: Source, revision: str | None, select: Callable[[Folder], Selec
     return _from_memory(source)
 
 
-def _read_config(folder: Folder, filenames: tuple[str, ...]) -> ModelConfig | None:
+def _read_config(checkpoint: Checkpoint) -> ModelConfig | None:
+    if checkpoint.folder is None:
+        return None
     readers = [("config.json", ModelConfig.from_dict), ("params.json", from_meta_params)]
     # Mistral ships both layouts in one folder, each with its own config.
-    for filename, read in reversed(readers) if filenames[0].startswith("consolidated") else readers:
-        if (raw := folder.read_json(filename)) is not None:
-            return read(raw, name=folder.path(filename))
+    for filename, read in reversed(readers) if checkpoint.filenames[0].startswith("consolidated") else readers:
+        if (raw := checkpoint.read_json(filename)) is not None:
+            return read(raw, name=checkpoint.folder.path(filename))
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import fsspec
 from fsspec.asyn import sync
 
-from weightlib.checkpoint.folder import Folder
+from weightlib.checkpoint.folder import Denied, Folder
 from weightlib.checkpoint.ranges import Filler, RangedFile, range_header
 from weightlib.checkpoint.retry import BadResponse, describe, redact, status_of, with_retries
 from weightlib.checkpoint.storage import Storage
@@ -23,8 +23,9 @@ _EXTRAS = {
     "az": "azure",
     "abfs": "azure",
     "abfss": "azure",
+    "http": "http",
+    "https": "http",
 }
-_EXTRAS |= {"http": "http", "https": "http"}
 #: What the back ends call the things that change when an object is replaced.
 _VERSION_KEYS = (
     *("etag", "generation", "versionid", "version_id", "md5hash", "crc32c", "blob_id"),
@@ -35,10 +36,6 @@ _SERIAL_PROTOCOLS = {"tar", "zip", "libarchive", "ftp", "sftp", "ssh", "smb"}
 _CHUNK = 1 << 20
 
 T = TypeVar("T")
-
-
-class Denied(CheckpointError):
-    """The server refused the credentials, or there are none."""
 
 
 def connect(url: str, revision: str | None) -> tuple[Any, str]:
@@ -123,10 +120,7 @@ class FsspecFolder(Folder):
     def has(self, filename: str) -> bool:
         # Credentials may allow reading a file but not listing its folder.
         if self._listing is None or "/" in filename:
-            try:
-                return self.info(self._path_of(filename), self.path(filename)) is not None
-            except Denied:
-                return False  # Which is how S3 then says that a file is absent.
+            return self.info(self._path_of(filename), self.path(filename)) is not None
         return filename in self._listing
 
     def file(self, filename: str) -> Storage:

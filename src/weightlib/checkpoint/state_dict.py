@@ -1,18 +1,23 @@
 """Finds the weights in an unpickled PyTorch checkpoint, and works out where each one's bytes are."""
 
 import math
+import re
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
 
+from weightlib.checkpoint import limits
 from weightlib.checkpoint.safetensors_file import is_possible_shape
 from weightlib.checkpoint.unpickle import Call, Name, Reference, dtype_named
 
 #: The keys under which trainers keep the model, beside the optimizer and their counters.
 _MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
-_TRAINING_KEYS = ("optim", "scheduler", "scaler", "rng", "random", "callbacks", "loops", "hyper_parameters")
+#: Whole words only, so that an `upscaler` is not passed over.
+_TRAINING_KEY = re.compile(
+    r"(?<![a-z])(optim(i[sz]er)?|(lr)?scheduler|(grad)?scaler|rng|random|callback|loop|hyper_parameter)s?(?![a-z])"
+)
 _MAX_WRAPPERS = 8
 _STORAGE_DTYPES = {
     "DoubleStorage": torch.float64,
@@ -56,8 +61,10 @@ class PickledTensor(NamedTuple):
 
 def find_weights(root: Any) -> dict[str, PickledTensor]:
     """The model's tensors by name. Raises `Unusable`, or `ValueError` if the file is malformed."""
-    weights, barren = {}, set[int]()
-    for name, value in _unwrap(root).items():
+    weights, barren, entries = {}, set[int](), _unwrap(root)
+    if len(entries) > limits.MAX_PICKLED_TENSORS:
+        raise ValueError(f"it is over the limit of {limits.MAX_PICKLED_TENSORS:,} tensors")
+    for name, value in entries.items():
         if isinstance(name, str) and name.endswith("_extra_state") and not _is_tensor(value):
             continue
         if isinstance(name, str) and _is_tensor(value):
@@ -88,7 +95,7 @@ def _unwrap(root: Any) -> dict[Any, Any]:
         if not nested and not any(map(_is_tensor, root.values())):
             # Fabric lets the user choose the keys.
             barren = set[int]()
-            others = (key for key in children if not _is_training_state(key))
+            others = (key for key in children if not _TRAINING_KEY.search(key.lower()))
             nested = list(islice((key for key in others if _holds_arrays(children[key], barren)), 8))
         if len(nested) > 1:
             raise Unusable(f"holds several sets of weights ({', '.join(map(repr, nested))})")
@@ -96,10 +103,6 @@ def _unwrap(root: Any) -> dict[Any, Any]:
             break
         root = root[nested[0]]
     return dict(root)
-
-
-def _is_training_state(key: str) -> bool:
-    return any(word in key.lower() for word in _TRAINING_KEYS)
 
 
 def _is_tensor(value: Any) -> bool:

@@ -17,6 +17,7 @@ from weightlib.checkpoint.unpickle import HoldsCode, unpickle
 from weightlib.errors import CheckpointError
 
 _ZIP_RECORD = b"PK\x03\x04"
+_ZIP_ENTRY = b"PK\x01\x02"
 _ZIP_RECORD_HEADER = struct.Struct("<4s22xHH")  # The signature, and the lengths of the name and the padding.
 _STREAM_MAGIC = 0x1950A86A20F9469CFC6C
 _STREAM_COUNT_BYTES = 8
@@ -174,7 +175,11 @@ class _Window:
             self._chunk = read_bytes(self._handle, self._position, length)
             self._chunk_start, skip = self._position, 0
         self._position += count
-        return self._chunk[skip : skip + count]
+        data = self._chunk[skip : skip + count]
+        # zipfile reads its directory in one call, and then spends a kilobyte on each record.
+        if count > limits.MAX_PICKLED_TENSORS and data.count(_ZIP_ENTRY) > limits.MAX_PICKLED_TENSORS:
+            raise ValueError(f"it is over the limit of {limits.MAX_PICKLED_TENSORS:,} records")
+        return data
 
     def readline(self) -> bytes:
         """Lines hold the names of classes, so they are short."""

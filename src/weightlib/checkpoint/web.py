@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urlsplit
 from fsspec.asyn import sync
 
 from weightlib.checkpoint.discovery import INDEX_SUFFIX, SHARDS_MANIFEST, WEIGHTS_SUFFIXES
-from weightlib.checkpoint.folder import Folder
+from weightlib.checkpoint.folder import Denied, Folder
 from weightlib.checkpoint.ranges import TIMEOUT, Filler, RangedFile, range_header
 from weightlib.checkpoint.remote import ask, connect
 from weightlib.checkpoint.retry import BadResponse, redact
@@ -35,7 +35,6 @@ class WebFolder(Folder):
         self._parts = urlsplit(url)
         self.name = redact(url).rstrip("/")
         self._versions: dict[str, _Version | None] = {}
-        self._denied = False
 
     @classmethod
     def locate(cls, source: str, revision: str | None) -> tuple[Self, str | None]:
@@ -50,11 +49,15 @@ class WebFolder(Folder):
         return cls(filesystem, parts.geturl()), None
 
     def filenames(self) -> Collection[str]:
-        found = {name for file in _USUAL_FILES for name in (file, file + INDEX_SUFFIX) if self.has(name)}
+        try:
+            found = {name for file in _USUAL_FILES for name in (file, file + INDEX_SUFFIX) if self.has(name)}
+        except Denied as error:
+            # The hidden file may be the model, and a visible one a stale copy.
+            raise Denied(
+                f"{error}. If this server denies files that are absent, pass the URL of the weights file or index"
+            ) from None
         if not found and self.has(SHARDS_MANIFEST):
             return {SHARDS_MANIFEST}
-        if not found and self._denied:
-            raise CheckpointError(f"cannot open {self.name}: access was denied. Check the credentials")
         if not found:
             raise CheckpointError(
                 f"{self.name} has none of {', '.join(_USUAL_FILES)} or their indexes. "
@@ -63,18 +66,8 @@ class WebFolder(Folder):
         return found
 
     def has(self, filename: str) -> bool:
-        def request() -> _Version | None:
-            try:
-                return self._probe(filename)
-            except BadResponse as cause:
-                # Buckets say 403 for a file that is absent, and a signature is often for one file alone.
-                if cause.status not in (401, 403):
-                    raise
-                self._denied = True
-                return None
-
         if filename not in self._versions:
-            self._versions[filename] = ask(request, self.path(filename), self._url)
+            self._versions[filename] = ask(lambda: self._probe(filename), self.path(filename), self._url)
         return self._versions[filename] is not None
 
     def file(self, filename: str) -> Storage:
