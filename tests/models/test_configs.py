@@ -1,6 +1,7 @@
 """Configs as they were published, and the tensors that come along with a model without being part of it."""
 
 import math
+from itertools import product
 
 import pytest
 import torch
@@ -100,6 +101,7 @@ def test_other_spellings(saved, name, changes):
         ("llama", {"num_attention_heads": None}, "num_attention_heads .* missing"),
         ("llama", {"attention_bias": "no"}, "attention_bias to be true or false"),
         ("deepseek_v3", {"kv_lora_rank": -4}, "kv_lora_rank"),
+        ("deepseek_v3", {"moe_intermediate_size": 2**24 + 1}, "moe_intermediate_size .* 1 to 16,777,216"),
         ("deepseek_v3", {"first_k_dense_replace": [1]}, "first_k_dense_replace"),
         ("qwen2_moe", {"mlp_only_layers": 1}, "mlp_only_layers"),
         ("qwen3_5_text", {"layer_types": ["linear_attention"]}, "layer_types"),
@@ -165,6 +167,41 @@ def test_kv_cache_scales_pass_through(saved, stored, fused, shape):
     for layout, name in {"checkpoint": stored, "fused": fused}.items():
         weights = wl.load(source, tp_size=2, tp_rank=1, dtype="bfloat16", layout=layout)
         assert_same({name: weights[f"{attention}.{name}"]}, {name: scale})
+
+
+_EACH_HEAD = {"num_bits": 8, "type": "float", "strategy": "attn_head"}
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        {"kv_cache_scheme": _EACH_HEAD},
+        {"config_groups": {"attention": {"targets": ["Attention"], "input_activations": _EACH_HEAD}}},
+    ],
+)
+@pytest.mark.parametrize("name", ["qwen3", "phi3"])
+def test_kv_cache_scales_for_each_head_follow_the_heads(saved, name, scheme):
+    tensors, config = read(saved(name)[1])
+    attention = "model.layers.1.self_attn"
+    q, k, v = (torch.rand(heads, 1, 1) for heads in (4, 2, 2))
+    tensors |= {f"{attention}.q_scale": q, f"{attention}.k_scale": k, f"{attention}.v_scale": v}
+    source = in_memory(tensors, config | {"quantization_config": {"quant_method": "compressed-tensors"} | scheme})
+    for layout, rank in product(["checkpoint", "fused"], range(4)):
+        weights = wl.load(source, tp_size=4, tp_rank=rank, dtype="bfloat16", layout=layout)
+        expected = {"q": q[[rank]], "k": k[[rank // 2]], "v": v[[rank // 2]]}
+        assert_same({part: weights[f"{attention}.{part}_scale"] for part in "qkv"}, expected)
+        assert list(weights.share.kv_heads) == [rank // 2]
+    with pytest.raises(wl.CheckpointError, match=r"k_scale has shape \[2, 1, 1\]"):
+        wl.plan(in_memory(tensors, config))
+
+
+def test_deepseek_vl2s_language_config(saved):
+    """Its null overrides a default as one under text_config does, and its router has V3's bias."""
+    tensors, config = read(saved("deepseek_v2")[1])
+    bias = {"model.layers.1.mlp.gate.e_score_correction_bias": torch.rand(8)}
+    nested = {"model_type": "deepseek_vl_v2", "language_config": config | {"topk_method": "noaux_tc"}}
+    weights = wl.load(in_memory(tensors | bias, nested), layout="fused")
+    assert_same(weights, dict(wl.load(saved("deepseek_v2")[1], layout="fused")) | bias)
 
 
 @pytest.mark.parametrize(

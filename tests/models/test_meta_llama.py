@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import weightlib as wl
 from tests.models.stored import assert_same_fused, in_memory
@@ -68,6 +69,16 @@ def test_a_lost_file(tmp_path, lost, llama2):
     (save_meta(tmp_path, 4, llama2) / f"consolidated.{lost:02}.pth").unlink()
     with pytest.raises(wl.CheckpointError):
         wl.plan(tmp_path, layout="fused")
+
+
+def test_tied_embeddings_in_mistrals_own_layout(tmp_path):
+    tensors = {name: t for name, t in meta_tensors().items() if name != "output.weight"}
+    save_file(tensors, tmp_path / "consolidated.safetensors")
+    params = {"hidden_dim": 112, "head_dim": 8, "vocab_size": 68, "moe": None, "kv_lora_rank": None}
+    (tmp_path / "params.json").write_text(json.dumps(PARAMS | params | {"tied_embeddings": True}))
+    tied = {name: t for name, t in TENSORS.items() if name != "lm_head.weight"}
+    assert_same_fused(tmp_path, in_memory(tied, CONFIG | {"tie_word_embeddings": True}))
+    assert_same(wl.load(tmp_path), tensors)
 
 
 def test_another_architecture_with_a_params_json_is_not_taken_for_llama(tmp_path):

@@ -52,17 +52,16 @@ def parameter(
     return AtomicWeight(name, [info], split=split, keep_dtype=keep_dtype, quantizable=False)
 
 
-def cache_scales(attention: str = ATTENTION) -> WeightModule:
-    """The scalars of a quantized KV cache, wherever under the stored `attention` module a tool put them."""
-    spellings = {
-        "q_scale": ("q_proj.q_scale", "q_proj.output_scale"),
-        "k_scale": ("k_proj.k_scale", "k_proj.output_scale", "qkv_proj.k_scale"),
-        "v_scale": ("v_proj.v_scale", "v_proj.output_scale", "qkv_proj.v_scale"),
-        "kv_scale": (),
-        "prob_scale": ("prob_output_scale",),
-    }
+def cache_scales(query: Sequence[Dim | int] = (), cache: Sequence[Dim | int] = ()) -> WeightModule:
+    """The scales of a quantized KV cache, wherever a tool put them. `query` and `cache` are their axes."""
     scales = []
-    for scale, others in spellings.items():
-        stored = [f"{attention}.{name}" for name in (scale, f"attn.{scale}", *others)]
-        scales.append(parameter(f"{ATTENTION}.{scale}", stored=stored, optional=True, keep_dtype=True))
+    for scale, axes, others in (
+        ("q_scale", query, ["q_proj.q_scale", "q_proj.output_scale"]),
+        ("k_scale", cache, ["k_proj.k_scale", "k_proj.output_scale", "qkv_proj.k_scale"]),
+        ("v_scale", cache, ["v_proj.v_scale", "v_proj.output_scale", "qkv_proj.v_scale"]),
+        ("kv_scale", (), []),
+        ("prob_scale", (), ["prob_output_scale"]),
+    ):
+        stored = [f"{ATTENTION}.{name}" for name in (scale, f"attn.{scale}", *others)]
+        scales.append(parameter(f"{ATTENTION}.{scale}", *axes, stored=stored, optional=True, keep_dtype=True))
     return CompositeWeight("cache scales", scales)

@@ -1,9 +1,9 @@
 """A decoder-only transformer with Llama's names. Families override the parts in which they differ."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from weightlib.checkpoint import ModelConfig
 from weightlib.errors import ConfigError
@@ -41,6 +41,8 @@ class Decoder(Family):
     )
     stored_embedding: ClassVar[str] = "model.embed_tokens.weight"
     stored_head: ClassVar[tuple[str, ...]] = ("lm_head.weight", "language_model.lm_head.weight")
+    #: The embedding and the head may be spread over several files.
+    in_pieces: ClassVar[bool] = False
     #: The norms over the hidden size in every layer.
     layer_norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
     #: Each query and key head is normalized, with one weight for all heads.
@@ -99,7 +101,8 @@ class Decoder(Family):
         return self.flag("attention_bias")
 
     def inputs(self) -> Iterable[WeightModule]:
-        info = CkptWeightInfo(self.stored_embedding, tied_to=self.stored_head if self._tied else ())
+        tied_to = self.stored_head if self._tied else ()
+        info = CkptWeightInfo(self.stored_embedding, tied_to=tied_to, in_pieces=self.in_pieces)
         yield AtomicWeight("model.embed_tokens.weight", [info], split=(self.vocab, self.hidden), quantizable=False)
 
     def layer(self, index: int) -> Iterable[WeightModule]:
@@ -115,7 +118,14 @@ class Decoder(Family):
         if self.qk_norm:
             yield norm(f"{ATTENTION}.q_norm", self.heads.width)
             yield norm(f"{ATTENTION}.k_norm", self.heads.width)
-        yield cache_scales()
+        yield self.cache_scales()
+
+    def cache_scales(self) -> WeightModule:
+        """The scales of a quantized KV cache: scalars, unless the config says that each head has its own."""
+        if not _scales_each_head(self.config.quantization_config or {}):
+            return cache_scales()
+        each_kv_head = Heads(self.kv_heads.count, replicate=True, name="KV heads")
+        return cache_scales(query=(Heads(self.heads.count), 1, 1), cache=(each_kv_head, 1, 1))
 
     def feed_forward(self, index: int) -> Iterable[WeightModule]:
         return self.gated_ffn(MLP, self.ffn)
@@ -135,7 +145,7 @@ class Decoder(Family):
         names = self.config.architectures
         headless = bool(names) and all(n.endswith("Model") and "LMHead" not in n for n in names or ())
         tied_to = self.stored_embedding if self._tied else ()
-        info = CkptWeightInfo(self.stored_head, tied_to=tied_to, optional=headless)
+        info = CkptWeightInfo(self.stored_head, tied_to=tied_to, optional=headless, in_pieces=self.in_pieces)
         return AtomicWeight("lm_head.weight", [info], split=(self.vocab, self.hidden), quantizable=False)
 
     def ignored(self) -> Iterable[str]:
@@ -153,3 +163,12 @@ class Decoder(Family):
     def _tied(self) -> bool:
         # A multimodal config has the flag at two levels, and either one ties.
         return bool(self.config.tie_word_embeddings) or self.config.raw.get("tie_word_embeddings") is True
+
+
+def _scales_each_head(quantization: Mapping[str, Any]) -> bool:
+    """compressed-tensors says so in its scheme for the cache, or in a group that targets the attention."""
+    groups = quantization.get("config_groups")
+    schemes = [quantization.get("kv_cache_scheme")]
+    if isinstance(groups, Mapping):
+        schemes += [group.get("input_activations") for group in groups.values() if isinstance(group, Mapping)]
+    return any(isinstance(scheme, Mapping) and scheme.get("strategy") == "attn_head" for scheme in schemes)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import ClassVar
 
+from weightlib.checkpoint import ModelConfig
 from weightlib.models.blocks import ATTENTION, cache_scales, linear, norm
 from weightlib.models.moe import MoeDecoder
 from weightlib.splits import Dim, Heads
@@ -20,6 +21,11 @@ _LATENT = {
 class DeepseekV2(MoeDecoder):
     model_types: ClassVar[tuple[str, ...]] = ("deepseek_v2",)
     defaults = _LATENT | {"n_shared_experts": 2}
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        # DeepSeek-VL2 has V2's model type and V3's router.
+        self.score_correction |= self.config.get("topk_method") == "noaux_tc"
 
     def attention(self, index: int) -> Iterable[WeightModule]:
         count, bias = self.size("num_attention_heads"), self.flag("attention_bias")

@@ -18,6 +18,9 @@ parameter = partial(blocks.parameter, in_pieces=True)
 class MetaLlama(Decoder):
     model_types = ("meta_llama",)
     roots = ("",)
+    stored_embedding = "tok_embeddings.weight"
+    stored_head = ("output.weight",)
+    in_pieces = True
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
@@ -30,22 +33,21 @@ class MetaLlama(Decoder):
         # Llama 1 and 2 give -1, and leave the size to the tokenizer.
         return Vocab(self.config.vocab_size)
 
-    def inputs(self) -> Iterable[WeightModule]:
-        yield parameter("model.embed_tokens.weight", self.vocab, self.hidden, stored="tok_embeddings.weight")
+    @cached_property
+    def qkv(self) -> Fused:
+        return Fused(q=_paired(self.heads), k=_paired(self.kv_heads), v=self.kv_heads)
 
     def layer(self, index: int) -> Iterable[WeightModule]:
         hidden, ffn, attention, mlp = self.hidden, self.ffn, f"{BLOCK}.attention", f"{BLOCK}.feed_forward"
         for name, stored in zip(self.layer_norms, ("attention_norm", "ffn_norm"), strict=True):
             yield parameter(f"{LAYER}.{name}.weight", hidden, stored=f"{BLOCK}.{stored}.weight")
-        qkv = Fused(q=_paired(self.heads), k=_paired(self.kv_heads), v=self.kv_heads)
-        yield linear(f"{ATTENTION}.qkv_proj", qkv, hidden, stored=[f"{attention}.w{part}" for part in "qkv"])
+        yield linear(f"{ATTENTION}.qkv_proj", self.qkv, hidden, stored=[f"{attention}.w{part}" for part in "qkv"])
         yield linear(f"{ATTENTION}.o_proj", hidden, self.heads, stored=f"{attention}.wo")
         yield linear(f"{MLP}.gate_up_proj", Fused(gate=ffn, up=ffn), hidden, stored=[f"{mlp}.w1", f"{mlp}.w3"])
         yield linear(f"{MLP}.down_proj", hidden, ffn, stored=f"{mlp}.w2")
 
-    def outputs(self) -> Iterable[WeightModule]:
-        yield parameter("model.norm.weight", self.hidden, stored="norm.weight")
-        yield parameter("lm_head.weight", self.vocab, self.hidden, stored="output.weight")
+    def final_norm(self) -> WeightModule:
+        return parameter("model.norm.weight", self.hidden, stored="norm.weight")
 
     def ignored(self) -> Iterable[str]:
         return (r"(^|\.)rope\.freqs$",)

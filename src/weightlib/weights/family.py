@@ -1,14 +1,15 @@
 """The root of the model families. Defining a subclass registers it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from weightlib.checkpoint import Checkpoint, ModelConfig
+from weightlib.checkpoint.config import text_section
+from weightlib.checkpoint.limits import MAX_OTHER_SIZE, MAX_SIZES
 from weightlib.errors import ConfigError
 from weightlib.plugins import load_plugins
 from weightlib.weights.module import WeightModule, most_specific, subclasses
 
-_LARGEST_SIZE = 1 << 31
 #: Multimodal model types whose every tensor is the language model's or a tower's.
 _KNOWN_WRAPPERS = ("idefics3", "llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
 
@@ -30,10 +31,10 @@ class Family:
     towers: tuple[str, ...] = ()
 
     def __init__(self, config: ModelConfig) -> None:
-        text = config.raw.get("text_config")
-        stated = text if isinstance(text, Mapping) else config.raw
+        stated = text_section(config.raw)
+        is_nested = stated is not config.raw or config.model_type != config.text_model_type
         #: Whether the model is the language model of a multimodal one.
-        self.is_wrapped = stated is text or config.model_type != config.text_model_type or "vision_config" in config.raw
+        self.is_wrapped = is_nested or "vision_config" in config.raw
         defaults = self.defaults | self.nested_defaults if self.is_wrapped else self.defaults
         # As in transformers, a null overrides the default: DeepSeek's q_lora_rank=null means "none".
         self.config = config.with_defaults({key: defaults[key] for key in defaults if key not in stated})
@@ -50,8 +51,9 @@ class Family:
     def size(self, key: str) -> int:
         """A size from the config, by its `ModelConfig` field or its key in config.json."""
         value = getattr(self.config, key) if key in ModelConfig.model_fields else self.config.get(key)
-        if type(value) is not int or not 0 < value < _LARGEST_SIZE:
-            raise self._refuse(key, "a positive whole number")
+        limit = MAX_SIZES.get(key, MAX_OTHER_SIZE)
+        if type(value) is not int or not 0 < value <= limit:
+            raise self._refuse(key, f"a whole number from 1 to {limit:,}")
         return value
 
     def count(self, key: str) -> int:
