@@ -79,6 +79,8 @@ def timed(engine, folder, *flags):
     with engine.configured(folder, *flags) as config:
         loader = get_model_loader(config.load_config)
         model = loader.create_model(config, config.model_config)
+        for parameter in model.parameters():
+            parameter.data.zero_()  # Otherwise page faults, which a GPU's memory lacks, swamp the rest.
         torch.distributed.barrier()
         fetched, started = resource.getrusage(resource.RUSAGE_SELF).ru_inblock, time.perf_counter()
         loader.load_weights(model, config.model_config)

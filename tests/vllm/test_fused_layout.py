@@ -19,8 +19,8 @@ DIFFERENCES = {
     # vLLM joins the two latent projections, which are whole on every rank.
     "deepseek_v3": ("q_a_proj|kv_a_proj_with_mqa", "fused_qkv_a_proj"),
 }
-#: Some of vLLM's models also hold these on the stages that do not use them.
-LAST_STAGE = r"model\.norm\.|ln_f\.|lm_head\."
+#: By stage: what some of vLLM's models hold although only the other stage uses it.
+OTHER_STAGE = [r"model\.norm\.|ln_f\.|lm_head\.", r"embed_tokens\.|wpe\.|word_embeddings_layernorm\."]
 #: Components that vLLM drops, or leaves describing the whole module.
 NOT_COMPARABLE = "g_idx|weight_shape"
 
@@ -33,8 +33,8 @@ def unexplained(names, pattern):
 def test_families(ranks, tiny, family, mode):
     our_own, their_own = DIFFERENCES.get(family, (None, None))
     for rank, (ours, theirs) in enumerate(ranks.run("unlike_fused", tiny(family), MODES[mode], OPTIONS[mode])):
-        if (mode, rank) == ("pp", 0):
-            theirs = unexplained(theirs, LAST_STAGE)
+        if mode == "pp":
+            theirs = unexplained(theirs, OTHER_STAGE[rank])
         assert (unexplained(ours, our_own), unexplained(theirs, their_own)) == ([], [])
 
 

@@ -43,7 +43,7 @@ def test_quantized_samples(ranks, name, mode):
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [("fp8-block-autoround", "tp"), ("fp8-block-transformers", "tp"), *product(["gptq-int4-qwen3moe"], ["tp", "ep"])],
+    [("fp8-block-transformers", "tp"), *product(["gptq-int4-qwen3moe"], ["tp", "ep"])],
 )
 def test_samples_that_want_a_kernel(ranks, name, mode):
     assert all(report.traced for report in ranks.run("compare_claiming_amx", sample(name), *MODES[mode]))

@@ -39,8 +39,8 @@ def planned_copy(unread: Unread, view: torch.Tensor, target: torch.Tensor) -> li
             if conversions + reinterpreted > 1:
                 return None
             return fills_from(unread, window, target.view(held) if reinterpreted else target)
-        window = through(window, Window.between(unread.source, unread.result))
-        unread, view, dtype = unread.parent, unread.source, held
+        unread, view, result = unread
+        window, dtype = through(window, Window.between(view, result)), held
     return None
 
 
