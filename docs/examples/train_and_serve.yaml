@@ -1,7 +1,7 @@
 # Settings for train_and_serve.py. Paths are relative to the working directory.
 run: first-try # names the log folder and the Hub branch
 model: HuggingFaceTB/SmolLM2-135M-Instruct # a Llama: a Hub id or a folder
-text: README.md
+text: docs/clusters.md
 out: runs
 publish: null # a Hub repository, such as acme/tuned
 

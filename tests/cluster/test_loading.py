@@ -175,6 +175,16 @@ def test_reload_swaps_an_adapter(job):
     assert sum(job.run(swapping, model, sample("lora-qv"), second)) <= stored_bytes(model, second)
 
 
+def reloading_itself(group, model):
+    weights = wl.load(model, config_for(group, tp_size=2, layout="fused"), group=group)
+    return weights.reload(model, group=group).stats.bytes_read
+
+
+def test_the_checks_before_a_reload_share_their_reading(job):
+    model = sample("gptq-int4-asym")
+    assert sum(job.run(reloading_itself, model)) <= 1.05 * stored_bytes(model)
+
+
 def filling(group, source, device):
     config = config_for(group, tp_size=2)
     expected = wl.load(source, config)
