@@ -136,3 +136,8 @@ def test_metas_params(tmp_path, params, width, kv_heads):
     assert (config.model_type, config.num_hidden_layers, config.vocab_size) == ("meta_llama", 3, None)
     assert (config.hidden_size, config.intermediate_size) == (params["dim"], width)
     assert config.num_key_value_heads == kv_heads
+
+
+def test_a_key_that_is_not_a_string():
+    with refused("the key 1", "not a string", error=ConfigError):
+        ModelConfig.from_dict({1: 2})

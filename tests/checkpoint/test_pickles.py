@@ -107,6 +107,15 @@ def test_training_state_is_not_read(tmp_path, tensors, save, keys):
     assert weights.stats.bytes_read == sum(tensor.nbytes for tensor in tensors.values())
 
 
+def test_a_training_loops_own_tensors_are_not_weights(path):
+    progress = {"val_loss": torch.tensor(0.5), "rng_state": torch.get_rng_state(), "epochs": range(3)}
+    torch.save({"net": ONE} | progress, path)
+    assert_same(wl.load(path), ONE)
+    torch.save({"net": ONE, "logit_scale": torch.tensor(0.5)} | progress, path)
+    with refused("nested tensors under 'net'"):
+        wl.plan(path)
+
+
 def test_a_lightning_module_that_wraps_the_model(tmp_path, model, tensors):
     torch.save({"state_dict": {f"model.{name}": t for name, t in tensors.items()}}, tmp_path / "last.ckpt")
     assert_same(wl.load(open_checkpoint(tmp_path / "last.ckpt", config=CONFIG), **RANK), wl.load(model, **RANK))

@@ -97,6 +97,8 @@ class ModelConfig(BaseModel):
     @classmethod
     def from_dict(cls, raw: Mapping[str, Any], *, name: str = "the config") -> Self:
         """Read a config in any of its spellings. `name` stands for it in errors."""
+        if odd := [key for key in raw if not isinstance(key, str)]:
+            raise ConfigError(f"{name} has the key {odd[0]!r:.80}, which is not a string. Correct it")
         with within_memory(name, ConfigError):
             return cls._normalize(copy.deepcopy(dict(raw)), {}, name)
 

@@ -14,10 +14,12 @@ from weightlib.checkpoint.unpickle import Call, Name, Reference, dtype_named
 
 #: The keys under which trainers keep the model, beside the optimizer and their counters.
 _MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
-#: Whole words only, so that an `upscaler` is not passed over.
+#: The short ones count only as whole words, so that an `upscaler` is not passed over.
 _TRAINING_KEY = re.compile(
-    r"(?<![a-z])(optim(i[sz]er)?|(lr)?scheduler|(grad)?scaler|rng|random|callback|loop|hyper_parameter)s?(?![a-z])"
+    r"optimi[sz]er|scheduler|(?<![a-z])(optim|(grad)?scaler|rng|random|callback|loop|hyper_parameter)s?(?![a-z])"
 )
+#: Counters and scores, which a training loop may save as tensors.
+_PROGRESS_KEY = re.compile(r"(\w+_)?(loss|epoch|step|iter|iteration|acc|accuracy|score)")
 _MAX_WRAPPERS = 8
 _STORAGE_DTYPES = {
     "DoubleStorage": torch.float64,
@@ -92,7 +94,7 @@ def _unwrap(root: Any) -> dict[Any, Any]:
             raise Unusable("does not hold a mapping of names to tensors")
         children = {key: value for key, value in root.items() if isinstance(key, str) and type(value) is dict}
         nested = [key for key in _MODEL_KEYS if key in children and _holds_arrays(children[key], set())]
-        if not nested and not any(map(_is_tensor, root.values())):
+        if not nested and not any(_is_tensor(value) and not _is_training_state(key) for key, value in root.items()):
             # Fabric lets the user choose the keys.
             barren = set[int]()
             others = (key for key in children if not _TRAINING_KEY.search(key.lower()))
@@ -103,6 +105,10 @@ def _unwrap(root: Any) -> dict[Any, Any]:
             break
         root = root[nested[0]]
     return dict(root)
+
+
+def _is_training_state(key: object) -> bool:
+    return isinstance(key, str) and bool(_TRAINING_KEY.search(key.lower()) or _PROGRESS_KEY.fullmatch(key))
 
 
 def _is_tensor(value: Any) -> bool:

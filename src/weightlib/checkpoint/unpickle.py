@@ -20,7 +20,7 @@ _KNOWN_DATA = re.compile(
     | torch\.(Size|device|\w*Tensor|(cuda\.|storage\.)?\w+Storage|cuda\.\w+Tensor|per_\w+)
     | torch\.(nn\.parameter\.Parameter|serialization\._get_layout|torch_version\.TorchVersion)
     | torch\.(_utils\._rebuild_\w+|_tensor\._rebuild_from_type(_v2)?)
-    | (builtins|__builtin__)\.(bytearray|bytes|set|frozenset|complex|dict|list|tuple|int|long|float|slice)
+    | (builtins|__builtin__)\.(bytearray|bytes|set|frozenset|complex|dict|list|tuple|int|long|float|slice|x?range)
     | argparse\.Namespace | types\.SimpleNamespace | typing\.Any | _io\.BytesIO
     | pathlib\.(_local\.)?\w*Path | datetime\.(date|datetime|timedelta|timezone)
     | numpy\.(dtype|ndarray|_?core\.(multiarray\.(scalar|_reconstruct)|numeric\._frombuffer))
