@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _LISTED_PROBLEMS = 40
+#: A config may claim millions of tensors, so the search for problems stops here.
+_MOST_PROBLEMS = 2000
 _HINT_CANDIDATES = 2000
 
 
@@ -18,7 +20,7 @@ class WeightlibError(Exception):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return printable(self.problems[0])
-        lines = [f"{len(self.problems)} problems:"]
+        lines = [f"{'At least ' * (len(self.problems) >= _MOST_PROBLEMS)}{len(self.problems)} problems:"]
         lines += [f"  - {printable(problem)}" for problem in self.problems[:_LISTED_PROBLEMS]]
         if len(self.problems) > _LISTED_PROBLEMS:
             lines.append(f"  ... and {len(self.problems) - _LISTED_PROBLEMS} more (see the error's .problems)")
@@ -85,6 +87,8 @@ class Problems:
     def add(self, error: WeightlibError) -> None:
         for problem in error.problems:
             self._kinds.setdefault(problem, type(error))
+        if len(self._kinds) >= _MOST_PROBLEMS:
+            self.raise_any()
 
     @contextmanager
     def collect(self) -> Iterator[None]:

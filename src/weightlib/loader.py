@@ -72,7 +72,13 @@ def load_into(
         to_dict = getattr(getattr(module, "config", None), "to_dict", None)
         fallback = ModelConfig.from_dict(to_dict()) if to_dict else None
         checkpoint, model = plan_source(source, resolve_options(config, options), fallback)
-        blueprint, alone = model.blueprint, Executor()
+        blueprint, alone = model.blueprint, Executor(model.blueprint.options.reader)
+        heads = {found.num_attention_heads for found in (checkpoint.config, fallback) if found} - {None}
+        if len(heads) > 1 and blueprint.options.tp_size == 1:
+            raise ConfigError(
+                f"the module's config and that of {checkpoint.name} differ in num_attention_heads, "
+                "which no shape shows: build the module from the checkpoint's config"
+            )
         opaque = (blueprint.resolve(weight, mesh, alone) for weight, mesh in blueprint.opaque)
         outputs = blueprint.outputs | {output.name: output for output in opaque}
         slots = slots_of(module)

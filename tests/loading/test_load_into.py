@@ -126,3 +126,25 @@ def test_a_transformers_model_with_fewer_layers_is_refused(tmp_path):
     reference.config.num_hidden_layers = 1
     with pytest.raises(wl.CheckpointError, match=r"layers\.1\..* has no place"):
         wl.load_into(type(reference)(reference.config), tmp_path)
+
+
+def test_a_saved_buffer_needs_a_value():
+    with pytest.raises(wl.CheckpointError, match="buffer running_mean gets no value"):
+        wl.load_into(nn.BatchNorm1d(2), {"weight": torch.ones(2), "bias": torch.ones(2)})
+
+
+def test_shared_memory_is_never_overwritten_by_accident():
+    module, tensors = module_of({"a": (2,), "b": (2,)}), {"a": torch.ones(2), "b": torch.zeros(2)}
+    module.b.data = module.a.data
+    with pytest.warns(UserWarning, match="now separate"):
+        wl.load_into(module, tensors)
+    tiny.assert_same(module.state_dict(), tensors)
+    wl.load_into(module, module.state_dict(), rename={"a": "b", "b": "a"}.get)
+    tiny.assert_same(module.state_dict(), {"a": tensors["b"], "b": tensors["a"]})
+
+
+def test_other_heads_of_the_same_shapes_are_refused(tmp_path):
+    tiny.save_llama(tmp_path)
+    config = transformers.LlamaConfig(**tiny.llama_config(num_attention_heads=8, num_key_value_heads=4, head_dim=4))
+    with pytest.raises(wl.ConfigError, match="num_attention_heads"):
+        wl.load_into(transformers.LlamaForCausalLM(config), tmp_path)

@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 import weightlib as wl
 from tests.support import tiny
 from tests.support.models import save_tiny
+from tests.support.samples import sample
 
 ATTENTION = "model.layers.1.self_attn"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -71,7 +72,7 @@ def test_a_partial_update_must_say_so_and_writes_only_its_part(models, as_stream
     expected = {key: tensor.clone() for key, tensor in weights.items()}
     expected[f"{ATTENTION}.qkv_proj.weight"][16:24] = tensors[name][8:]
     given = list if as_stream else dict
-    with pytest.raises(wl.WeightlibError, match="partial=True" if as_stream else "missing"):
+    with pytest.raises(wl.WeightlibError, match="missing"):
         weights.reload(given([(name, tensors[name])]))
     weights.reload(given([(name, tensors[name])]), partial=True)
     tiny.assert_same(weights, expected)
@@ -212,3 +213,66 @@ def test_the_device_hook_runs_again(models, as_stream):
     weights.reload(reusing_one_buffer(tensors) if as_stream else new)
     tiny.assert_same(weights, wl.load(new, post_process=repack, **SHARE))
     assert addresses(weights) == before
+
+
+def test_a_partial_update_never_mixes_two_versions_of_an_adapter(models, tmp_path):
+    old, _, tensors = models
+    shapes, name = {f"{ATTENTION}.{part}_proj": (32, 32) for part in "qo"}, f"{ATTENTION}.q_proj.weight"
+    adapter = save_adapter(tmp_path / "a", shapes, 1)
+    weights = wl.load(old, lora=adapter)
+    (save_adapter(tmp_path / "b", shapes, 2) / "adapter_model.safetensors").replace(
+        adapter / "adapter_model.safetensors"
+    )
+    with pytest.raises(wl.ReadError, match="changed"):
+        weights.reload({name: tensors[name]}, partial=True)
+    weights.reload({HEAD: tensors[HEAD]}, partial=True)
+    assert torch.equal(weights[HEAD], tensors[HEAD])
+
+
+def test_a_fused_optimizers_step_is_noticed(models, tmp_path):
+    old, _, tensors = models
+    parameters = {name: torch.nn.Parameter(tensor) for name, tensor in tensors.items()}
+    weights = wl.load(old).reload(parameters)
+    sum(parameter.sum() for parameter in parameters.values()).backward()
+    torch.optim.AdamW(parameters.values(), fused=True).step()
+    with pytest.raises(wl.ReadError, match="pass the source"):
+        weights.reload(lora=save_adapter(tmp_path / "a", {f"{ATTENTION}.q_proj": (32, 32)}, 1))
+
+
+@pytest.mark.parametrize("last_stage", [False, True])
+def test_a_stored_copy_of_a_tied_head_follows_the_embedding(tmp_path, last_stage):
+    config = tiny.llama_config(tie_word_embeddings=True)
+    stored = tiny.llama_tensors(config)
+    tiny.save(tmp_path / "base", stored | {HEAD: stored[EMBEDDING].clone()}, config)
+    adapter = save_adapter(tmp_path / "a", {f"{ATTENTION}.q_proj": (32, 32)}, 1)
+    weights = wl.load(tmp_path / "base", lora=adapter, pp_size=1 + last_stage, pp_rank=int(last_stage))
+    weights.reload({EMBEDDING: stored[EMBEDDING] + 1}, partial=True)
+    assert torch.equal(weights[HEAD], stored[EMBEDDING] + 1)
+
+
+def test_the_source_may_be_the_weights_themselves(models):
+    weights, q, o = wl.load(models[0]), f"{ATTENTION}.q_proj.weight", f"{ATTENTION}.o_proj.weight"
+    expected = {q: weights[o].T.clone(), o: weights[q].clone()}
+    weights.reload({q: weights[o].T, o: weights[q]}, partial=True)
+    tiny.assert_same({name: weights[name] for name in expected}, expected)
+
+
+@pytest.mark.parametrize("as_stream", [False, True])
+def test_a_float32_trainer_is_rounded_before_it_is_quantized(tmp_path, as_stream):
+    tiny.save_llama(tmp_path / "old", torch.bfloat16)
+    tiny.save_llama(tmp_path / "new", torch.bfloat16, seed=1)
+    tensors, options = tiny.llama_tensors(tiny.llama_config(), seed=1), SHARE | {"quantize": "fp8_channel"}
+    weights = wl.load(tmp_path / "old", **options).reload(tensors.items() if as_stream else tensors)
+    tiny.assert_same(weights, wl.load(tmp_path / "new", **options))
+
+
+def test_a_format_that_describes_itself_in_a_tensor_needs_a_complete_source():
+    source = sample("quant/bnb-nf4-dq-small")
+    with pytest.raises(wl.CheckpointError, match="complete source"):
+        wl.load(source, layout="fused").reload(source, partial=True)
+
+
+def test_other_heads_of_the_same_shapes_are_refused(models, tmp_path):
+    tiny.save_llama(tmp_path / "narrow", num_attention_heads=8, num_key_value_heads=4, head_dim=4)
+    with pytest.raises(wl.CheckpointError, match="other heads"):
+        wl.load(models[0]).reload(tmp_path / "narrow")

@@ -131,3 +131,18 @@ def test_one_name_for_two_weights_is_an_error():
     twice = wl.CompositeWeight("twice", [AtomicWeight("x", [CkptWeightInfo(name)]) for name in "ab"])
     with pytest.raises(wl.DeclarationError, match="output name x"):
         twice.load({"a": A, "b": B})
+
+
+@pytest.mark.parametrize(
+    "declare",
+    [
+        lambda: AtomicWeight("x", ["a"]),
+        lambda: AtomicWeight("x", CkptWeightInfo("a")),
+        lambda: AtomicWeight("x", [CkptWeightInfo("a")], split=Even()),
+        lambda: Fused(q=32),
+        lambda: Even(over="tp_size"),
+    ],
+)
+def test_a_mistaken_declaration_is_refused_when_it_is_made(declare):
+    with pytest.raises(wl.DeclarationError):
+        declare()

@@ -8,9 +8,10 @@ import torch
 
 from weightlib.checkpoint import Checkpoint, StoredTensor
 from weightlib.errors import CheckpointError, Problems, did_you_mean
+from weightlib.loading.base import Lent
 from weightlib.loading.model import PlannedModel
-from weightlib.planning.lazy import in_memory
-from weightlib.planning.sources import sources
+from weightlib.planning.lazy import Lazy, in_memory
+from weightlib.runtime.executor import Executor
 from weightlib.splits import Fused
 from weightlib.weights.binding import Bound, declared_axes
 from weightlib.weights.contents import is_ordinary_float
@@ -26,6 +27,7 @@ class Arrivals:
         self._base = base
         self._roots = model.family.roots if model.family else ("",)
         self._is_ignored = re.compile("|".join(model.family.ignored() if model.family else ()) or "(?!)").search
+        self._in_plan = model.planner.names.read_early if model.planner else set()
         self._respelled: dict[str, str] = {}
         self._stacked: dict[str, Bound] = {}
         #: The tensors that stand for two tied names, and the values that have come for them.
@@ -61,6 +63,11 @@ class Arrivals:
 
     def _is_new(self, tensor: StoredTensor) -> bool:
         name, old = tensor.name, self._base.tensors[tensor.name]
+        if name in self._in_plan:
+            raise CheckpointError(
+                f"{name} describes its module's format, so it cannot come in a stream or a partial update: "
+                "pass a complete source"
+            )
         converts = tensor.dtype == old.dtype or (is_ordinary_float(tensor.dtype) and is_ordinary_float(old.dtype))
         if tensor.shape != old.shape or not converts:
             raise CheckpointError(
@@ -104,16 +111,20 @@ class Arrivals:
                 yield from (root + name.removeprefix(self._roots[0]) for root in self._roots)
 
 
-def without_tied_copies(base: Checkpoint, model: PlannedModel, shared: dict[str, str]) -> Checkpoint:
-    """Where two stored tensors came to share memory, keep one, so that updating either updates both."""
-    copies = {
-        tensor.name
-        for name in shared.keys() & model.blueprint.claimed_ties.keys()
-        for tensor in sources(model.blueprint.outputs[name].value)
-    }
-    return (
-        replace(base, tensors={name: t for name, t in base.tensors.items() if name not in copies}) if copies else base
-    )
+def without_tied_copies(base: Checkpoint, model: PlannedModel) -> Checkpoint:
+    """Where a tied head is stored too, and is equal, forget it, so that updating either name updates both."""
+    modules = (bound.parts[0][0].stored for bound in (model.planner.bound if model.planner else ()))
+    tied = [stored.header() for stored in modules if stored.info.ties and not stored.borrowed_from]
+    if len(tied) != 2 or tied[0] is None or tied[1] is None or not _are_equal(tied[0], tied[1]):
+        return base
+    return replace(base, tensors={name: tensor for name, tensor in base.tensors.items() if tensor is not tied[1]})
+
+
+def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
+    if isinstance(first.storage, Lent) or isinstance(second.storage, Lent):
+        sums = [getattr(tensor.storage, "checksum", None) for tensor in (first, second)]
+        return sums[0] is not None and sums[0] == sums[1]
+    return same_bits(*Executor().tensors([Lazy.stored(first), Lazy.stored(second)], torch.device("cpu")))
 
 
 def _unstacked(bound: Bound, stack: torch.Tensor, name: str) -> Iterator[StoredTensor]:

@@ -1,15 +1,19 @@
 """Remembers where loaded weights came from, so that a later reload can go back to the base bytes."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
-from weightlib.checkpoint import Checkpoint, Handle, Storage, StoredTensor
+from weightlib.checkpoint import Checkpoint, Handle, Source, Storage, StoredTensor
 from weightlib.checkpoint.names import clean_name
 from weightlib.errors import ReadError
 from weightlib.planning.lazy import in_memory
+from weightlib.weights.adapter import Adapter
+from weightlib.weights.adapter_index import OpenAdapter
+
+_STRETCHES = 16
 
 
 class Lent(Storage):
@@ -19,11 +23,12 @@ class Lent(Storage):
         self.name, self.size = name, 0
         self._held = tensor if hold else None
         self._tensor = None if tensor is None else weakref.ref(tensor)
-        self._version = None if tensor is None else _version(tensor)
+        #: Fused optimizers do not touch a tensor's version counter, so only its bits can show a change.
+        self.checksum = None if tensor is None else _checksum(tensor)
 
     def unchanged_tensor(self) -> torch.Tensor | None:
         tensor = self._tensor() if self._tensor else None
-        return tensor if tensor is not None and _version(tensor) == self._version else None
+        return tensor if tensor is not None and _checksum(tensor) == self.checksum else None
 
     def prepare(self) -> None:
         self.open()
@@ -51,6 +56,18 @@ def remembered(checkpoint: Checkpoint, source: object = None, *, hold: bool = Fa
     return replace(checkpoint, tensors=tensors)
 
 
+def pinned(adapters: Sequence[OpenAdapter]) -> list[Adapter] | None:
+    """The adapters as they are now, so that a later partial reload cannot mix in a newer version of one."""
+    kept = []
+    for adapter in adapters:
+        files: Source = adapter.checkpoint
+        if adapter.checkpoint.folder is None:
+            tensors = adapter.checkpoint.tensors.items()
+            files = {name: t.storage.to("cpu", copy=True) for name, t in tensors if isinstance(t.storage, torch.Tensor)}
+        kept.append(Adapter(files, adapter.weight, config=adapter.config))
+    return kept or None
+
+
 def gone(stored: StoredTensor) -> StoredTensor:
     return StoredTensor(stored.name, stored.dtype, stored.shape, Lent(stored.name))
 
@@ -61,5 +78,11 @@ def revived(stored: StoredTensor) -> StoredTensor:
     return stored if tensor is None else in_memory(tensor.detach(), stored.name)
 
 
-def _version(tensor: torch.Tensor) -> int | None:
-    return None if tensor.is_inference() else tensor._version
+def _checksum(tensor: torch.Tensor) -> tuple[int, ...]:
+    """Sums of 64-bit words, taken in stretches so that moved rows show too."""
+    data = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
+    if data.storage_offset() % 8:
+        data = data.clone()
+    whole = len(data) - len(data) % (8 * _STRETCHES)
+    sums = data[:whole].view(torch.int64).view(_STRETCHES, -1).sum(1).tolist() if whole else []
+    return hash(tuple(sums)), hash(tuple(data[whole:].tolist()))

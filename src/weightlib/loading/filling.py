@@ -13,6 +13,7 @@ from weightlib.loading.parameters import Slot
 from weightlib.loading.result import LoadStats
 from weightlib.options import LoadConfig
 from weightlib.planning.lazy import Lazy
+from weightlib.planning.sources import Substitution, unaliased
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.tasks import Fill
 from weightlib.weights.contents import is_ordinary_float
@@ -57,6 +58,8 @@ class Filling:
                 target = allocate(tuple(target.shape), value.dtype, options.device if target.is_meta else target.device)
             self._targets[slot][name] = target
             self.fills.append((value, target if target.shape == value.shape else target.view(value.shape)))
+        own_copies = Substitution(unaliased(target for _, target in self.fills))
+        self.fills = [(own_copies(value), target) for value, target in self.fills]
 
     @property
     def bytes_kept(self) -> int:
@@ -76,6 +79,8 @@ class Filling:
                 slot.install(other, [place for place in slot.places if place.name == name])
 
     def _value(self, slot: Slot, name: str, output: Output) -> Lazy:
+        if 0 in slot.local.stride() and slot.local.numel() > 1 and not slot.local.is_contiguous():
+            raise ConfigError(f"{name} is an expanded tensor, whose elements share memory: make it contiguous")
         shape, dtype = tuple(slot.tensor.shape), slot.tensor.dtype
         if shape != output.shape and {shape, output.shape} != {(), (1,)}:
             raise CheckpointError(

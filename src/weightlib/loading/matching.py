@@ -10,11 +10,13 @@ from torch import nn
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
 from weightlib.loading.model import PlannedModel, plan_model
-from weightlib.loading.parameters import Slot, tie
+from weightlib.loading.parameters import Slot
 from weightlib.weights.outputs import Output
 
 _LEGACY_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _HINTS = 8
+#: Buffers that modules compute for themselves, though they may list them in their state_dict.
+_COMPUTED_BUFFER = re.compile(r"(inv_freq|_cached|_cache|position_ids|_mask|attn\.bias|num_batches_tracked)$").search
 
 
 class Matches(NamedTuple):
@@ -32,9 +34,12 @@ class Matcher:
         rename: Callable[[str], str] | None,
         ignore: str | Sequence[str],
     ) -> None:
+        patterns = [ignore] if isinstance(ignore, str) else ignore
+        if not (rename is None or callable(rename)) or not isinstance(patterns, Sequence):
+            raise ConfigError("rename must be a function of a name, and ignore a list of regular expressions")
         self._module, self._slots = module, slots
         self._rename = rename or str
-        self._is_ignored = _any_of([ignore] if isinstance(ignore, str) else ignore)
+        self._is_ignored = _any_of(patterns)
         self._prefix = f"{prefix}." if (prefix := getattr(module, "base_model_prefix", "")) else ""
 
     def match(self, checkpoint: Checkpoint, model: PlannedModel, outputs: Mapping[str, Output]) -> Matches:
@@ -52,11 +57,8 @@ class Matcher:
         if unplaced and model.family and model.blueprint.options.layout == "checkpoint":
             self._match_fused(checkpoint, model, roots, unplaced, matched)
         for name, other in model.blueprint.aliases.items():
-            place, other_place = self._find(name, roots), self._find(other, roots)
-            if place is not None:
+            if (place := self._find(name, roots)) is not None:
                 matched.setdefault(place, outputs[other])
-            if place is not None and other_place is not None:
-                tie(self._slots, place, other_place)
 
         self._report_unfilled(matched, unplaced, checkpoint, problems)
         placed = [output.name for output in matched.values()]
@@ -79,7 +81,7 @@ class Matcher:
         return next(found, None)
 
     def _spellings(self, name: str, roots: Sequence[str]) -> Iterator[str]:
-        name = self._rename(name)
+        name = self._rename(name) or name
         names = [name, *(name.removesuffix(old) + new for old, new in _LEGACY_ENDINGS.items() if name.endswith(old))]
         # transformers keeps a stack of experts as a bare parameter.
         names += [name.removesuffix(".weight")] if ".experts." in name else []
@@ -127,11 +129,13 @@ class Matcher:
         filled = {self._slots[name] for name in matched}
         unfilled = [slot for slot in dict.fromkeys(self._slots.values()) if slot not in filled]
         for n, slot in enumerate(slot for slot in unfilled if not self._is_ignored(slot.name)):
-            if isinstance(slot.tensor, nn.Parameter):
+            kind = "parameter" if isinstance(slot.tensor, nn.Parameter) else "buffer"
+            is_saved = slot.persistent and not slot.local.is_meta and not _COMPUTED_BUFFER(slot.name)
+            if kind == "parameter" or is_saved:
                 hint = did_you_mean(slot.name, unplaced) if n < _HINTS else ""
                 problems.add(
                     CheckpointError(
-                        f"the parameter {slot.name} gets no value from {checkpoint.name}{hint}: check the module's "
+                        f"the {kind} {slot.name} gets no value from {checkpoint.name}{hint}: check the module's "
                         "config and the layout, pass rename=, or list it in ignore= and fill it yourself"
                     )
                 )

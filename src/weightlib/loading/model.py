@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.checkpoint.collector import collector_paused
@@ -14,6 +14,7 @@ from weightlib.planning.lazy import Lazy
 from weightlib.splits import Experts, Heads, Part, Vocab
 from weightlib.splits.placement import stage_layers
 from weightlib.weights.adapter import open_adapters
+from weightlib.weights.adapter_index import OpenAdapter
 from weightlib.weights.atomic import AsStored, CkptWeightInfo
 from weightlib.weights.blueprint import Blueprint
 from weightlib.weights.family import Family, find_family, known_model_types
@@ -43,7 +44,7 @@ class PlannedModel(NamedTuple):
     family: Family | None
     #: `None` where the outputs were cut beforehand.
     planner: Planner | None
-    adapters: Sequence[Any] = ()
+    adapters: Sequence[OpenAdapter] = ()
     #: What the stored names of the text model begin with.
     root: str = ""
 
@@ -60,7 +61,7 @@ def plan_model(checkpoint: Checkpoint, options: LoadConfig) -> PlannedModel:
 
 
 def walk_model(
-    checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Any]
+    checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[OpenAdapter]
 ) -> tuple[Planner, Family | None, range, list[Lazy]]:
     """Add every weight to a planner. Also returns the family, this stage's layers, and checks of leftovers."""
     quant = QuantConfig.from_checkpoint(checkpoint)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from weightlib.checkpoint.names import clean_name
-from weightlib.errors import SplitError
+from weightlib.errors import ConfigError, SplitError
 from weightlib.planning.lazy import Lazy
 from weightlib.splits import Selection
 
@@ -85,20 +85,20 @@ class Slot:
 
 def slots_of(module: nn.Module) -> dict[str, Slot]:
     """Every parameter and buffer by name. Tied names give the same slot."""
-    by_tensor: dict[int, Slot] = {}
+    by_tensor: dict[object, Slot] = {}
     slots: dict[str, Slot] = {}
     for place, tensor in _tensors(module):
         persistent = place.attribute not in place.owner._non_persistent_buffers_set
-        slots[place.name] = by_tensor.setdefault(id(tensor), Slot(tensor, persistent=persistent))
+        slots[place.name] = by_tensor.setdefault(_identity(place.name, tensor), Slot(tensor, persistent=persistent))
         slots[place.name].places.append(place)
     # Building a transformers model on the meta device can undo its ties, but it still lists them.
     for name, other in (getattr(module, "all_tied_weights_keys", None) or {}).items():
         if name in slots and other in slots:
-            tie(slots, name, other)
+            _tie(slots, name, other)
     return slots
 
 
-def tie(slots: dict[str, Slot], name: str, other: str) -> None:
+def _tie(slots: dict[str, Slot], name: str, other: str) -> None:
     """Make one slot of two, if neither has memory yet and they are alike."""
     slot, kept = slots[name], slots[other]
     alike = (slot.tensor.shape, slot.tensor.dtype) == (kept.tensor.shape, kept.tensor.dtype)
@@ -106,6 +106,15 @@ def tie(slots: dict[str, Slot], name: str, other: str) -> None:
     if slot is not kept and alike and not distributed and slot.local.is_meta and kept.local.is_meta:
         kept.places += slot.places
         slots.update((place.name, kept) for place in slot.places)
+
+
+def _identity(name: str, tensor: torch.Tensor) -> object:
+    """Equal for tensors that are tied, as one object or through `.data`."""
+    if nn.parameter.is_lazy(tensor):
+        raise ConfigError(f"{name} is a lazy parameter with no shape yet: run the module once first")
+    if tensor.is_meta or _is_dtensor(tensor) or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _tensors(module: nn.Module) -> Iterator[tuple[Place, torch.Tensor]]:

@@ -4,7 +4,7 @@ import time
 from typing import TYPE_CHECKING
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.loading.base import remembered
+from weightlib.loading.base import pinned, remembered
 from weightlib.loading.explain import explain
 from weightlib.loading.model import PlannedModel, Share
 from weightlib.loading.resident import Resident, writes_for
@@ -62,6 +62,7 @@ class Plan:
             *loaded, self.config, self.share, base, self.checkpoint.config, self._model.root, post_process
         )
         if self._model.adapters:
+            resident.adapters = pinned(self._model.adapters)
             resident.adapted = adapted_spots(writes_for(resident, self._model), self.checkpoint)
         return Weights(resident, LoadStats(executor.bytes_read, kept, time.perf_counter() - started))
 

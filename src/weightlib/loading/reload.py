@@ -33,26 +33,33 @@ def reload(
         options = resident.options.replace(**{"revision": None, **changes})
         if options.layout == "checkpoint" and options.expert_placement != resident.options.expert_placement:
             raise ConfigError("a new expert_placement needs layout='fused', whose names stay when experts move")
-        if whole is not None and not partial:
-            checkpoint, model = plan_source(whole, options, fallback=resident.model_config)
-            update = Update(resident, checkpoint, model)
-            update.choose_all(remembered(checkpoint, whole))
+        # A trainer's wider floats must be rounded as the base's were before they are quantized, as arrivals are.
+        rounds = options.quantize and isinstance(whole, Mapping) and _is_float_base(resident.base)
+        if whole is not None and not (partial or rounds):
+            given, model = plan_source(whole, options, fallback=resident.model_config)
+            update, options = Update(resident, given, model), model.blueprint.options
+            update.choose_all(remembered(given, whole))
         else:
-            update = _to_base(resident, options, piecemeal=source is not None)
+            same_adapters = options if "lora" in changes else options.replace(lora=resident.adapters)
+            update = _to_base(resident, same_adapters, piecemeal=source is not None)
             update.choose_changed(swaps_adapter="lora" in changes)
-        given = update.base
-        if whole is not None and partial:
-            given = open_checkpoint(whole, revision=options.revision)
-            update.receive(update.expect_arrivals().accept(given), remembered(given, whole))
+            given = update.base
+            if whole is not None:
+                given = open_checkpoint(whole, revision=options.revision)
+                update.receive(update.expect_arrivals().accept(given), remembered(given, whole))
+                if not partial:
+                    update.require_all()
     executor = team.executor(given, update.model)
     with team.together():
         writes = [] if stream else update.checked(update.remaining(), executor)
     with update.writing(), team.together():
         if stream:
-            update.stream(map(update.expect_arrivals().accept, stream), complete=not partial)
+            update.stream(map(update.expect_arrivals().accept, stream))
+            if not partial:
+                update.require_all()
             writes = update.checked(update.remaining(), update.alone)
         update.write(writes, executor)
-    update.commit()
+    update.commit(options)
     return executor.bytes_read + update.alone.bytes_read
 
 
@@ -63,9 +70,17 @@ def _to_base(resident: Resident, options: LoadConfig, piecemeal: bool) -> Update
     if piecemeal and base.pieces:
         raise ConfigError(f"{base.name} holds its tensors in pieces, so reload needs a complete source, not a stream")
     _, model = plan_source(base, options)
-    if piecemeal and (reduced := without_tied_copies(base, model, resident.shared)) is not base:
+    if piecemeal and (reduced := without_tied_copies(base, model)) is not base:
         base, model = reduced, plan_model(reduced, options)
     return Update(resident, base, model)
+
+
+def _is_float_base(base: Checkpoint | None) -> bool:
+    return (
+        base is not None
+        and not base.pieces
+        and all(t.dtype.itemsize > 1 and t.dtype.is_floating_point for t in base.values())
+    )
 
 
 def _checkpoints(stream: object) -> Iterator[Checkpoint]:

@@ -15,8 +15,10 @@ from weightlib.options import LoadConfig
 from weightlib.planning.lazy import Lazy, Patch, Shape
 from weightlib.planning.sources import by_leading_index
 from weightlib.runtime.executor import Executor
+from weightlib.runtime.staging import wait_for
 from weightlib.splits import Mesh
-from weightlib.weights.blueprint import Blueprint, PostProcess
+from weightlib.weights.adapter import Adapter
+from weightlib.weights.blueprint import Blueprint, PostProcess, fill_of
 from weightlib.weights.contents import is_ordinary_float
 from weightlib.weights.opaque import Opaque
 from weightlib.weights.outputs import Output
@@ -34,6 +36,8 @@ class Resident:
     outputs: dict[str, Output]
     #: Outputs that share the memory of the output named.
     shared: dict[str, str]
+    #: By module: the names that `post_process` returned.
+    repacked: dict[str, set[str]]
     options: LoadConfig
     share: Share
     #: `None` after a pre-sharded load, whose files hold only this rank's finished tensors.
@@ -42,6 +46,8 @@ class Resident:
     #: What the stored names of the text model begin with.
     root: str
     post_process: PostProcess | None
+    #: The merged adapters, pinned to the versions that were read.
+    adapters: list[Adapter] | None = None
     #: By output: the parts that hold an adapter, and those that a failed reload may have written.
     adapted: dict[str, set[Spot]] = field(default_factory=dict)
     stale: dict[str, set[Spot]] = field(default_factory=dict)
@@ -96,6 +102,9 @@ def _matched(resident: Resident, model: PlannedModel) -> tuple[dict[str, Output]
     available = blueprint.outputs | {name: blueprint.outputs[other] for name, other in blueprint.aliases.items()}
     opaque = {weight.name for weight, _ in blueprint.opaque}
     problems = Problems()
+    old_heads, new_heads = ((share.heads, share.kv_heads) for share in (resident.share, model.share))
+    if old_heads != new_heads and all(old_heads + new_heads):
+        problems.add(CheckpointError(f"the new source's config divides attention into other heads. {_AFRESH}"))
     matched: dict[str, Output] = {}
     used = set(blueprint.aliases)
     for name, old in resident.outputs.items():
@@ -134,8 +143,7 @@ def _form(output: Output) -> str:
 
 
 def _patch_writes(output: Output, tensor: torch.Tensor) -> Iterator[Write]:
-    value = output.value
-    target = tensor.view(value.shape)
+    value, target = fill_of(output, tensor)
     for whole in value.patches:
         for patch in by_leading_index(whole) if output.expert_layer is not None else (whole,):
             yield Write((output.name,), spot_of(patch), [value._replace(patches=(patch,))], target)
@@ -165,9 +173,12 @@ def _write_module(
     fresh: Mapping[str, torch.Tensor] = {o.name: t.view(o.shape) for o, t in zip(outputs, made, strict=True)}
     if resident.post_process is not None:
         fresh = resident.post_process(module, dict(fresh))
+        if not isinstance(fresh, Mapping) or fresh.keys() != resident.repacked[module]:
+            raise DeclarationError(f"post_process gives other names for {module} than when it was loaded. {_AFRESH}")
     for name, tensor in fresh.items():
         old = resident.tensors.get(name)
         if old is None or (old.shape, old.dtype) != (tensor.shape, tensor.dtype):
             raise DeclarationError(f"{name} now has another name, shape or dtype than when it was loaded. {_AFRESH}")
         with torch.inference_mode():
             old.copy_(tensor)
+    wait_for(blueprint.options.device)

@@ -54,7 +54,7 @@ class Weights(Mapping[str, torch.Tensor]):
         """The format and parameters of each module that is packed."""
         return MappingProxyType({o.module: o.packed for o in self._outputs.values() if o.packed is not None})
 
-    def dequantize(self, module: str, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def dequantize(self, module: str, dtype: torch.dtype | str = torch.float32) -> torch.Tensor:
         """This rank's share of a module's weight as a new [out, in] tensor, or [experts, out, in].
 
         A module that is not packed is only converted, so a model with both kinds needs no special case.
@@ -67,7 +67,9 @@ class Weights(Mapping[str, torch.Tensor]):
         tensors = {o.component: self[o.name].mT if o.transposed else self[o.name] for o in outputs}
         packed = outputs[0].packed
         values = tensors["weight"] if packed is None else packed._dequantize(tensors)
-        return values.to(dtype, memory_format=torch.contiguous_format, copy=packed is None).contiguous()
+        return values.to(
+            LoadConfig(dtype=dtype).dtype, memory_format=torch.contiguous_format, copy=packed is None
+        ).contiguous()
 
     def reload(
         self,

@@ -10,11 +10,12 @@ import torch
 from weightlib.checkpoint import Checkpoint, Storage, StoredTensor
 from weightlib.errors import CheckpointError, StaleWeightsError, WeightlibError
 from weightlib.loading.arrivals import Arrivals
-from weightlib.loading.base import gone, revived
+from weightlib.loading.base import gone, pinned, revived
 from weightlib.loading.model import PlannedModel
 from weightlib.loading.resident import WHOLE, Resident, Spot, Write, writes_for
+from weightlib.options import LoadConfig
 from weightlib.planning.lazy import Lazy, in_memory
-from weightlib.planning.sources import Substitution, sources
+from weightlib.planning.sources import Substitution, sources, unaliased
 from weightlib.runtime.executor import Executor
 
 
@@ -39,6 +40,8 @@ class Update:
         self._arrived: dict[str, StoredTensor] = {}
         #: What the base will hold in place of its own tensors, if this succeeds.
         self._replaced: dict[str, StoredTensor] = {}
+        self._revived: dict[str, StoredTensor] = {}
+        self._unaliased = unaliased(resident.tensors.values())
         self._needs: list[set[str]] = []
         self._needed_by: dict[str, list[int]] = defaultdict(list)
 
@@ -90,7 +93,7 @@ class Update:
                 self._arrived[name] = tensor
                 self._due.update(self._needed_by[name])
 
-    def stream(self, batches: Iterable[Mapping[str, StoredTensor]], complete: bool) -> None:
+    def stream(self, batches: Iterable[Mapping[str, StoredTensor]]) -> None:
         """Write each tensor before asking for the next, since the stream may reuse its memory."""
         for accepted in batches:
             self.receive(accepted, {})
@@ -103,18 +106,20 @@ class Update:
                     del self._arrived[held]
                 elif held in accepted and isinstance(data, torch.Tensor):
                     self._arrived[held] = in_memory(data.clone(), held)
-        if complete:
-            if absent := [name for name in self._needed_by if name not in self._replaced]:
-                advice = "did not come in the stream: send every tensor, or pass partial=True"
-                raise CheckpointError(*(f"{name} {advice}" for name in absent))
-            self._replaced = {name: gone(tensor) for name, tensor in self.base.tensors.items()}
+
+    def require_all(self) -> None:
+        if absent := [name for name in self._needed_by if name not in self._replaced]:
+            advice = "is missing from the new tensors: pass every tensor, or partial=True"
+            raise CheckpointError(*(f"{name} {advice}" for name in absent))
+        # What this rank did not need and was not given is out of date all the same.
+        self._replaced = {name: gone(tensor) for name, tensor in self.base.tensors.items()} | self._replaced
 
     def remaining(self) -> list[int]:
         return sorted(self._due - self._done)
 
     def checked(self, numbers: Sequence[int], executor: Executor) -> list[Write]:
         """These writes on their actual sources, once all that can fail without writing has been tried."""
-        substitute = Substitution(self._actual)
+        substitute = Substitution(lambda tensor: self._unaliased(self._actual(tensor)))
         writes = [self._writes[n]._replace(values=list(map(substitute, self._writes[n].values))) for n in numbers]
         files = {t.storage for w in writes for v in w.values for t in sources(v) if isinstance(t.storage, Storage)}
         for file in sorted(files, key=lambda file: file.name):
@@ -138,7 +143,9 @@ class Update:
         try:
             yield
         except BaseException as error:
-            if not (stale := sorted(self.resident.stale)):
+            stale = sorted(self.resident.stale)
+            stale += [name for name, other in self.resident.shared.items() if other in self.resident.stale]
+            if not stale:
                 raise
             note = f"these tensors are now stale, until a reload succeeds: {', '.join(stale)}"
             if not isinstance(error, Exception):
@@ -147,9 +154,10 @@ class Update:
             causes = error.problems if isinstance(error, WeightlibError) else (repr(error),)
             raise StaleWeightsError(note, *causes, stale=stale) from error
 
-    def commit(self) -> None:
+    def commit(self, options: LoadConfig) -> None:
         resident, model = self.resident, self.model
-        resident.options, resident.share, resident.adapted = model.blueprint.options, model.share, self._adapted
+        resident.options, resident.share, resident.adapted = options, model.share, self._adapted
+        resident.adapters, resident.model_config = pinned(model.adapters), self.base.config
         # Without its folder, a base that is partly replaced cannot be mistaken for the files.
         if any(tensor is not self.base.tensors[name] for name, tensor in self._replaced.items()):
             self.base = replace(self.base, tensors=self.base.tensors | self._replaced, folder=None)
@@ -162,18 +170,23 @@ class Update:
     def _actual(self, tensor: StoredTensor) -> StoredTensor:
         if not _is_of(self.base, tensor):
             return tensor
-        actual = self._arrived.get(tensor.name) or revived(self.base.tensors[tensor.name])
-        if actual.storage is tensor.storage:
+        name = tensor.name
+        if name not in self._arrived and name not in self._revived:
+            self._revived[name] = revived(self.base.tensors[name])
+        actual = self._arrived.get(name) or self._revived[name]
+        if actual.storage is tensor.storage or name in self.base.pieces:
             return tensor
         return actual if actual.shape == tensor.shape else next(sources(Lazy.stored(actual).reshaped(tensor.shape)))
 
     def _moved(self, name: str, spot: Spot) -> bool:
-        layer = self.resident.outputs[name].expert_layer
+        resident = self.resident
+        if any(name == weight.name for weight, _ in self.model.blueprint.opaque):
+            # A callable may place experts in any way.
+            return resident.options.expert_placement != self.model.blueprint.options.expert_placement
+        layer = resident.outputs[name].expert_layer
         if layer is None:
             return False
-        old, new = self.resident.share.experts.get(layer), self.model.share.experts.get(layer)
-        if old is None or new is None:
-            return self.resident.options.expert_placement != self.model.blueprint.options.expert_placement
+        old, new = resident.share.experts[layer], self.model.share.experts[layer]
         return old != new and (spot == WHOLE or old[spot[0][0]] != new[spot[0][0]])
 
 

@@ -1,12 +1,12 @@
 """Which stored tensors a lazy tensor is made from, and putting others in their place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import torch
 
 from weightlib.checkpoint.storage import StoredTensor
-from weightlib.planning.lazy import Computed, Lazy, Patch, Stack
+from weightlib.planning.lazy import Computed, Lazy, Patch, Stack, in_memory
 from weightlib.planning.steps import Step
 from weightlib.splits import Run, Selection
 
@@ -28,6 +28,19 @@ def by_leading_index(patch: Patch) -> Iterator[Patch]:
     source, runs, axes, corner = patch
     for position, index in enumerate(_indices(runs[axes[0]]), corner[0]):
         yield Patch(source, (*runs[: axes[0]], Run(index, 1), *runs[axes[0] + 1 :]), axes, (position, *corner[1:]))
+
+
+def unaliased(targets: Iterable[torch.Tensor]) -> Callable[[StoredTensor], StoredTensor]:
+    """A change that copies each source in the targets' own memory, which a write could spoil before it is read."""
+    written = {(target.device, target.untyped_storage().data_ptr()) for target in targets}
+
+    def change(tensor: StoredTensor) -> StoredTensor:
+        data = tensor.storage
+        if isinstance(data, torch.Tensor) and (data.device, data.untyped_storage().data_ptr()) in written:
+            return in_memory(data.clone(), tensor.name)
+        return tensor
+
+    return change
 
 
 class Substitution:
@@ -52,12 +65,14 @@ class Substitution:
         if source is None:
             return patch
         if source.step not in self._steps:
-            operands = [operand._replace(value=self._operand(operand.value)) for operand in source.step.operands]
+            # A step that computes in float32 should see wider sources unrounded. Any other has fixed its dtypes.
+            is_wide = all(result.dtype in (torch.float32, torch.float64) for result in source.step.results)
+            rewrite = self._widened if is_wide else self
+            operands = [operand._replace(value=rewrite(operand.value)) for operand in source.step.operands]
             self._steps[source.step] = replace(source.step, operands=operands)
         return patch._replace(source=Computed(self._steps[source.step], source.result))
 
-    def _operand(self, value: Lazy) -> Lazy:
-        """Widened to its new sources, so that a step still sees them unrounded."""
+    def _widened(self, value: Lazy) -> Lazy:
         changed = self(value)
         for old, new in zip(sources(value), sources(changed), strict=True):
             if new.dtype != old.dtype:

@@ -39,7 +39,13 @@ class Executor:
     def fill(self, fills: Iterable[Fill]) -> None:
         """Write each lazy tensor into its target."""
         fills = [(lazy, target.detach()) for lazy, target in fills if not target.is_meta]
+        devices = {target.device for _, target in fills}
+        # Padding is written on the device itself, outside the ring and its waits.
+        for device in devices:
+            staging.wait_for(device)
         self.run(list(tasks_for(fills)))
+        for device in devices:
+            staging.wait_for(device)
 
     def run(self, tasks: Sequence[Task]) -> None:
         """Run tasks in the order of their bytes in the files."""

@@ -8,9 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Self
 
-from weightlib.errors import SplitError
+from weightlib.errors import DeclarationError, SplitError
 from weightlib.splits.placement import Part, local_experts
 from weightlib.splits.selection import Selection
+
+_GROUPS = ("tp", "ffn_tp", "moe_tp", "hidden_tp", "vocab_tp", "ep", "dp")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Dim:
     _: KW_ONLY
     name: str = "dimension"
     over: str = ""
+
+    def __post_init__(self) -> None:
+        if self.over not in ("", *_GROUPS):
+            raise DeclarationError(f"{self.name} is cut over={self.over!r}, which is not one of {', '.join(_GROUPS)}")
 
     @property
     def extent(self) -> int:

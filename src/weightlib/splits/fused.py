@@ -32,6 +32,8 @@ class Fused:
     def __init__(self, repeat: int = 1, **parts: "Axis") -> None:
         self.repeat = repeat
         self.parts = parts
+        if not parts or not all(isinstance(part, Axis) for part in parts.values()):
+            raise DeclarationError(f"each segment of Fused({', '.join(parts)}) must be a dimension, such as Even(32)")
         if repeat > 1 and any(part.extent % repeat for part in parts.values()):
             raise DeclarationError(f"segments {list(parts)} do not all divide into {repeat} groups")
 

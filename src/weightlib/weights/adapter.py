@@ -28,7 +28,7 @@ class Adapter:
     weight: float = 1.0
     _: KW_ONLY
     #: Stands in for adapter_config.json, which tensors in memory lack: a mapping, a `LoraConfig` or a path.
-    config: Mapping[str, Any] | HasToDict | str | os.PathLike[str] | None = None
+    config: Mapping[str, Any] | HasToDict | AdapterConfig | str | os.PathLike[str] | None = None
     revision: str | None = None
 
     def __post_init__(self) -> None:
@@ -96,6 +96,8 @@ def _is_pair(items: Sequence[object]) -> bool:
 
 def _read_config(adapter: Adapter, files: Checkpoint) -> AdapterConfig:
     given = adapter.config
+    if isinstance(given, AdapterConfig):
+        return given
     if given is None:
         raw = files.read_json(_CONFIG)
         if raw is None or files.folder is None:

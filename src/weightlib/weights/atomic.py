@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from types import UnionType
 from typing import TYPE_CHECKING
 
 import torch
@@ -69,8 +70,10 @@ class AtomicWeight(Leaf):
     summed_over: Dim | None = None
 
     def __post_init__(self) -> None:
-        if not self.weights:
-            raise DeclarationError(f"{self.name} is declared with no stored tensor: give it a CkptWeightInfo")
+        if not self.weights or not _is_list_of(self.weights, CkptWeightInfo):
+            raise DeclarationError(f"{self.name} must be declared with a list of one or more CkptWeightInfo")
+        if self.split is not None and not _is_list_of(self.split, Axis | int | None):
+            raise DeclarationError(f"the split of {self.name} must have an entry for each axis, such as (None, Even())")
         if self.split is not None and self.split_func is not None:
             raise DeclarationError(f"{self.name} is declared with both split and split_func: keep one")
 
@@ -117,3 +120,7 @@ class AsStored(AtomicWeight):
         options = stored.options
         changes_values = options.dtype or options.dequantize or options.quantize or options.lora is not None
         return bool(changes_values) and super()._would_misread(stored, dtype)
+
+
+def _is_list_of(items: object, kind: type | UnionType) -> bool:
+    return isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items)

@@ -9,11 +9,12 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from weightlib.errors import DeclarationError
+from weightlib.errors import ConfigError, DeclarationError
 from weightlib.options import LoadConfig
 from weightlib.planning.lazy import Lazy
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.memory import allocate
+from weightlib.runtime.staging import wait_for
 from weightlib.runtime.tasks import Fill
 from weightlib.splits import Mesh
 from weightlib.weights.opaque import Opaque
@@ -32,6 +33,8 @@ class Loaded(NamedTuple):
     outputs: dict[str, Output]
     #: Outputs that share the memory of the output named.
     shared: dict[str, str]
+    #: By module: the names that `post_process` returned.
+    repacked: dict[str, set[str]]
 
 
 @dataclass
@@ -57,9 +60,12 @@ class Blueprint:
         return [fill_of(self.outputs[name], target) for name, target in targets.items()]
 
     def check_fills(self) -> list[Fill]:
-        return [(check, allocate(check.shape, check.dtype, _CPU)) for check in self.checks]
+        checks = [] if self.options.device.type == "meta" else self.checks
+        return [(check, allocate(check.shape, check.dtype, _CPU)) for check in checks]
 
     def run(self, executor: Executor, post_process: PostProcess | None = None) -> Loaded:
+        if post_process is not None and not callable(post_process):
+            raise ConfigError(f"post_process must be a function, not a {type(post_process).__name__}")
         tensors: dict[str, torch.Tensor] = {}
         try:
             tensors = self.materialize(executor)
@@ -74,7 +80,11 @@ class Blueprint:
                 tensors[output.name] = alone.tensors([output.value], self.options.device)[0]
                 outputs[output.name] = output._replace(source=Lazy.zeros(output.shape, output.dtype))
             executor.bytes_read += alone.bytes_read
-            return Loaded(_post_processed(tensors, outputs, post_process) if post_process else tensors, outputs, shared)
+            if post_process is None:
+                return Loaded(tensors, outputs, shared, {})
+            kept, repacked = _post_processed(tensors, outputs, post_process)
+            wait_for(self.options.device)
+            return Loaded(kept, outputs, shared, repacked)
         except BaseException as error:
             # A kept error must not keep the outputs alive through its frames.
             tensors.clear()
@@ -112,16 +122,18 @@ def fill_of(output: Output, target: torch.Tensor) -> Fill:
 
 def _post_processed(
     tensors: dict[str, torch.Tensor], outputs: Mapping[str, Output], hook: PostProcess
-) -> dict[str, torch.Tensor]:
+) -> tuple[dict[str, torch.Tensor], dict[str, set[str]]]:
     """Empties `tensors` as it goes, so that a repacked module's old memory is freed at once."""
     modules = defaultdict(list)
     for name in tensors:
         modules[outputs[name].module].append(name)
     kept: dict[str, torch.Tensor] = {}
+    repacked = {}
     for module, names in modules.items():
-        given = {name: tensors.pop(name) for name in names}
-        returned = hook(module, given)
-        if not isinstance(returned, Mapping) or kept.keys() & returned.keys():
-            raise DeclarationError(f"post_process must return a mapping with new names for {module}")
+        returned = hook(module, {name: tensors.pop(name) for name in names})
+        is_valid = isinstance(returned, Mapping) and all(isinstance(t, torch.Tensor) for t in returned.values())
+        if not is_valid or kept.keys() & returned.keys():
+            raise DeclarationError(f"post_process must return {module}'s tensors, under names that no other has")
         kept.update(returned)
-    return kept
+        repacked[module] = set(returned)
+    return kept, repacked

@@ -47,6 +47,8 @@ class Names:
         self.claimed: set[str] = set()
         #: Tensors that may be left over if they are all zeros.
         self.zeros_allowed: set[str] = set()
+        #: Tensors whose data went into the plan itself.
+        self.read_early: set[str] = set()
         self._faulty_modules: set[str] = set()
         self._hints_left = _HINTS
 

@@ -76,7 +76,7 @@ def bind_opaque(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None
     for stored in locate(leaf, names, options, layer):
         with problems.collect():
             experts = []
-            for one in stored.each_expert() or [stored]:
+            for one in stored.each_expert() if stored.experts else [stored]:
                 if one.info.merge_fun:
                     experts.append(_pieces(leaf, one))
                     continue

@@ -1,11 +1,13 @@
 """The one planner: declarations, headers and options become a blueprint, or one error with every problem."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from weightlib.checkpoint import StoredTensor
 from weightlib.errors import DeclarationError, Problems, SplitError
 from weightlib.options import LoadConfig, mesh_of
+from weightlib.planning.sources import sources
 from weightlib.runtime.staging import check_device
 from weightlib.splits import Mesh
 from weightlib.weights import layouts
@@ -100,7 +102,7 @@ class Planner:
         for name in {name for name in names if name in blueprint.outputs or names.count(name) > 1}:
             self.problems.add(_declared_twice(name))
         self.problems.raise_any()
-        _tie(blueprint, tied)
+        _tie(blueprint, tied, self.names.tensors)
         return blueprint
 
 
@@ -114,7 +116,7 @@ def _declared_twice(name: str) -> DeclarationError:
     return DeclarationError(f"two weights are declared with the output name {name}: rename one")
 
 
-def _tie(blueprint: Blueprint, tied: Sequence[tuple[Bound, Output]]) -> None:
+def _tie(blueprint: Blueprint, tied: Sequence[tuple[Bound, Output]], base: Mapping[str, StoredTensor]) -> None:
     """Let tied outputs share memory. An adapter on only one of them makes them differ, and so unties them."""
     for n, (weight, output) in enumerate(tied):
         stored = weight.parts[0][0].stored
@@ -129,7 +131,8 @@ def _tie(blueprint: Blueprint, tied: Sequence[tuple[Bound, Output]]) -> None:
             stored_once = stored.borrowed_from or other_stored.borrowed_from
             is_one_module = stored_once and output.packed and other.packed and not blueprint.options.quantize
             if not is_one_module and output.value != other.value:
-                if not stored_once and blueprint.options.lora is None:
+                read = (*sources(output.value), *sources(other.value))
+                if not stored_once and all(base.get(tensor.name) is tensor for tensor in read):
                     blueprint.claimed_ties[output.name] = other.name
                 continue
             blueprint.aliases[output.name] = other.name

@@ -1,6 +1,6 @@
 """A declared tensor as one checkpoint holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,8 +13,8 @@ from weightlib.planning.geometry import elementwise
 from weightlib.planning.lazy import Lazy, Shape, Stack, concat
 from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.runtime.executor import Executor
-from weightlib.splits import Dim, Experts
-from weightlib.splits.fused import Axis
+from weightlib.splits import Dim, Experts, Heads
+from weightlib.splits.fused import Axis, segments
 from weightlib.weights.atomic import CkptWeightInfo
 from weightlib.weights.names import EXPERT, Names
 
@@ -102,6 +102,7 @@ class StoredModule:
 
     def read_now(self, component: str) -> torch.Tensor:
         """A component's data, for a format that keeps its own description in a small tensor."""
+        self.names.read_early.update(self.own_names(component))
         return Executor().tensors([self.require(component)], torch.device("cpu"))[0]
 
     def allow_zeros(self, component: str) -> None:
@@ -131,8 +132,8 @@ class StoredModule:
             "check that the config belongs to these files, and that they are not already cut for some ranks"
         )
 
-    def each_expert(self) -> list["StoredModule"]:
-        return [replace(self, experts=range(expert, expert + 1)) for expert in self.experts or ()]
+    def each_expert(self) -> Iterator["StoredModule"]:
+        return (replace(self, experts=range(expert, expert + 1)) for expert in self.experts or ())
 
     def _expand(self, template: str) -> list[str]:
         if self.experts is None:
@@ -162,8 +163,11 @@ class StoredModule:
         if self.info.transposed:
             expected = expected[::-1]
         if len(shape) == len(expected) and expected.count(None) <= 1 and all(p.shape == shape for p in pieces):
+            differ = f"the copies of {name} in different files differ: use the files of one model"
             if shape == expected:
-                return all_equal(pieces, f"the copies of {name} in different files differ: use the files of one model")
+                return all_equal(pieces, differ)
+            if (copies := self._copies_of_each_head(pieces)) > 1:
+                pieces = [all_equal(pieces[n : n + copies], differ) for n in range(0, len(pieces), copies)]
             for axis in range(len(shape)):
                 if matches((joined := concat(pieces, axis)).shape, expected):
                     return joined
@@ -171,6 +175,13 @@ class StoredModule:
             f"the pieces of {name}, of shapes {[list(piece.shape) for piece in pieces]}, "
             f"do not make up {list(expected)}: check that every file of the model is there"
         )
+
+    def _copies_of_each_head(self, pieces: list[Lazy]) -> int:
+        """Files that outnumber the KV heads hold one each, and neighbours hold the same one."""
+        match [segment.dim for segment in segments(self.axes[0])] if self.axes and not self.info.transposed else []:
+            case [Heads(replicate=True) as heads] if pieces[0].shape[0] == heads.width:
+                return 1 if len(pieces) % heads.count else len(pieces) // heads.count
+        return 1
 
 
 def matches(shape: Shape, expected: Sequence[int | None]) -> bool:
