@@ -16,6 +16,7 @@ class Summary(NamedTuple):
     #: Peak anonymous memory beyond the outputs, in the worst run. `None` for a floor.
     extra_bytes: int | None
     file_backed: bool
+    runs: int
 
 
 def summaries(row: dict, on_gpu: bool = False) -> dict[str, Summary]:
@@ -40,6 +41,7 @@ def summaries(row: dict, on_gpu: bool = False) -> dict[str, Summary]:
             statistics.median(run["disk_bytes"] for run in runs),
             max(*extra, 0) if extra else None,
             file_backed,
+            len(runs),
         )
     return found
 
@@ -53,7 +55,7 @@ def problems(row: dict) -> list[str]:
                 found.append(f"{name} failed: {run['error']}")
             elif "digest" in run:
                 digests.setdefault(run["digest"], set()).add(name)
-                if row["cold"] and run["disk_bytes"] < 0.98 * run["kept_bytes"]:
+                if row["cold"] and not row["sparse"] and run["disk_bytes"] < 0.98 * run["kept_bytes"]:
                     found.append(f"{name} found data in the cache; put --checkpoints on a disk")
                 if not row["cold"] and run["disk_bytes"] > row["checkpoint_bytes"] // 100:
                     found.append(f"{name} had to read from the disk; free some memory for the page cache")
@@ -68,8 +70,8 @@ def table(row: dict, on_gpu: bool = False) -> str:
     lines = [
         f"### {row['title']}",
         "",
-        "| Loader | Seconds | Range | Time / weightlib's | From disk, MiB | Extra memory, MiB |",
-        "|---|--:|--:|--:|--:|--:|",
+        "| Loader | Seconds | Range | Runs | Time / weightlib's | From disk, MiB | Extra memory, MiB |",
+        "|---|--:|--:|--:|--:|--:|--:|",
     ]
     for summary in sorted(found.values(), key=lambda summary: summary.seconds):
         label = summary.label + (" (file-backed)" if summary.file_backed else "")
@@ -77,6 +79,7 @@ def table(row: dict, on_gpu: bool = False) -> str:
             f"**{label}**" if label == "weightlib" else label,
             f"{summary.seconds:.3f}",
             f"{summary.fastest:.3f} to {summary.slowest:.3f}",
+            str(summary.runs),
             f"{summary.seconds / ours:.2f}" if ours else "",
             f"{summary.disk_bytes / MIB:,.0f}",
             "" if summary.extra_bytes is None else f"{summary.extra_bytes / MIB:,.0f}",
@@ -90,8 +93,8 @@ def machine_line(results: dict) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     return (
         f"Measured on {machine['cpus']} CPUs ({machine['cpu']}), {machine['memory_gib']} GiB of memory, "
-        f"{machine['filesystem']}, Linux {machine['kernel']}, loading to {machine['device']}, "
-        f"with up to {results['repeats']} runs each. Versions: {versions}."
+        f"{machine['filesystem']}, Linux {machine['kernel']}, loading to {machine['device']}. "
+        f"Versions: {versions}."
     )
 
 

@@ -80,6 +80,7 @@ class Runner(contextlib.ExitStack):
             "title": row.title,
             "cold": row.cold,
             "checkpoint_bytes": size,
+            "sparse": sum(os.stat(file).st_blocks for file in files) * 512 < size // 100,
             "skipped": skipped,
             "contenders": {name: {"label": CONTENDERS[name].label, "runs": runs[name]} for name in runs},
         }
