@@ -15,7 +15,7 @@ from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.models import registry
+from vllm.model_executor.models import registry, utils
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -43,6 +43,8 @@ class Engine:
         config = EngineArgs.from_cli_args(parsed).create_engine_config()
         with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
             self._join(config.parallel_config)
+            # vLLM keys this by id(model), which a new model may inherit from a freed one.
+            utils._model_to_pp_missing_layer_names.clear()
             yield config
 
     def load(self, model, *flags):
