@@ -4,11 +4,14 @@ import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
+from weightlib.collector import collector_paused
+
 __version__ = "0.1.0"
 
 # Where torch is not imported yet, the rest waits for its first use, so that `weightlib --help` is quick.
 if TYPE_CHECKING or "torch" in sys.modules:
-    from weightlib._api import *  # noqa: F403
+    with collector_paused():
+        from weightlib._api import *  # noqa: F403
 
 
 def __getattr__(name: str) -> Any:

@@ -22,6 +22,7 @@ from weightlib.loading.model import Share
 from weightlib.loading.plan import Plan
 from weightlib.loading.result import LoadStats, Weights
 from weightlib.options import LoadConfig
+from weightlib.plugins import load_built_ins
 from weightlib.weights.adapter import Adapter
 from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
 from weightlib.weights.lora import LoraWeight
@@ -68,3 +69,8 @@ __all__ = [
     "open_checkpoint",
     "plan",
 ]
+
+# Now rather than in the first load, where they would add a third to the time of a small share.
+load_built_ins()
+LoadConfig.model_rebuild()
+ModelConfig.model_rebuild()

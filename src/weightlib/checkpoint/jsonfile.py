@@ -7,8 +7,8 @@ from itertools import islice
 from typing import Any
 
 from weightlib.checkpoint import limits
-from weightlib.checkpoint.collector import collector_paused
 from weightlib.checkpoint.damage import describe_impostor, within_memory
+from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError, WeightlibError
 
 _CHUNK = 1 << 20

@@ -2,9 +2,7 @@
 
 import re
 from functools import lru_cache
-from typing import Literal
-
-import regex
+from typing import Any, Literal
 
 from weightlib.checkpoint import limits
 from weightlib.errors import ConfigError
@@ -20,13 +18,15 @@ def matches(
         return getattr(_compile(pattern), mode)(text, timeout=limits.MAX_PATTERN_SECONDS) is not None
     except TimeoutError:
         fault = f"takes over {limits.MAX_PATTERN_SECONDS:g} s to match {text!r}. Simplify it"
-    except (regex.error, re.error, ValueError, OverflowError, RecursionError) as cause:
+    except (re.error, ValueError, OverflowError, RecursionError) as cause:
         fault = f"is not a usable regular expression: {cause}. Correct it"
     raise ConfigError(f"{where}: the pattern {pattern[:200]!r} {fault}")
 
 
 @lru_cache(maxsize=4096)
-def _compile(pattern: str) -> regex.Pattern[str]:
+def _compile(pattern: str) -> Any:
+    import regex  # Slow to import, and few configs have patterns.
+
     if len(pattern) > limits.MAX_PATTERN_LENGTH:
         raise ValueError(f"it is longer than {limits.MAX_PATTERN_LENGTH:,} characters")
     # Compiling has no timeout, and unrolls counted repeats, which multiply when nested.
@@ -36,4 +36,7 @@ def _compile(pattern: str) -> regex.Pattern[str]:
         if expanded > _MAX_EXPANDED_LENGTH:
             raise ValueError("its repeat counts are too large")
     re.compile(pattern)  # Configs are written for `re`, so the extra syntax of `regex` is a mistake.
-    return regex.compile(pattern, regex.VERSION0)
+    try:
+        return regex.compile(pattern, regex.VERSION0)
+    except regex.error as error:
+        raise ValueError(error) from error

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import torch
 
 from weightlib.checkpoint import limits
-from weightlib.checkpoint.collector import collector_paused
 from weightlib.checkpoint.folder import read_bytes
 from weightlib.checkpoint.jsonfile import check_json_size, repeated_key
 from weightlib.checkpoint.storage import Handle, Storage, StoredTensor
+from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError
 
 DTYPES = {

@@ -12,7 +12,7 @@ from typing import IO, Any
 import torch
 
 from weightlib.checkpoint import limits
-from weightlib.checkpoint.collector import collector_paused
+from weightlib.collector import collector_paused
 
 #: Torch's `weights_only` list, then the settings and counters that trainers save beside the weights.
 _KNOWN_DATA = re.compile(

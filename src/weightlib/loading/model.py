@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.checkpoint.collector import collector_paused
 from weightlib.checkpoint.names import without_prefix
+from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError, ConfigError, DeclarationError, SplitError, did_you_mean
 from weightlib.options import LoadConfig, cuts_anything
 from weightlib.planning.lazy import Lazy

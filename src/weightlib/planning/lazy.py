@@ -82,7 +82,7 @@ class Lazy(NamedTuple):
     def take(self, axis: int, selection: Selection) -> "Lazy":
         """The elements at `selection` along `axis`."""
         axis %= len(self.shape)
-        if selection.runs == (Run(0, self.shape[axis]),):
+        if selection.runs == ((0, self.shape[axis], 1, 0),):
             return self
         origin = (0,) * len(self.shape)
         patches: list[Patch] = []

@@ -6,6 +6,7 @@ A dimension is split once, and every tensor that has it follows. A strategy is a
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 from weightlib.errors import DeclarationError, SplitError
@@ -26,6 +27,17 @@ class Mesh:
     pad: bool = False
     vocab_multiple: int = 1
     expert_placement: Sequence[Sequence[int]] | None = None
+
+    @cached_property
+    def _shares(self) -> dict["Dim", Selection]:
+        return {}
+
+    def share(self, dim: "Dim") -> Selection:
+        """`dim.select(self)`, worked out once for all the tensors that have the dimension."""
+        found = self._shares.get(dim)
+        if found is None:
+            found = self._shares[dim] = dim.select(self)
+        return found
 
     def part(self, dim: "Dim") -> Part:
         return self.parts.get(dim.over, Part())

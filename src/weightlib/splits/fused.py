@@ -18,7 +18,7 @@ class Segment(NamedTuple):
 
     def select(self, mesh: Mesh) -> Selection:
         """This rank's elements, as indices on the stored axis."""
-        return self.positions.take(self.dim.select(mesh))
+        return self.positions.take(mesh.share(self.dim))
 
 
 class Fused:
@@ -75,7 +75,7 @@ def segments(axis: Axis, name: str = "") -> Iterator[Segment]:
 def in_fused_order(axis: Axis, mesh: Mesh) -> Selection:
     """This rank's indices on a stored axis, segment after segment."""
     if isinstance(axis, Dim):
-        return axis.select(mesh)
+        return mesh.share(axis)
     return Selection.join(segment.select(mesh) for segment in segments(axis))
 
 

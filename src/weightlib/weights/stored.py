@@ -14,7 +14,7 @@ from weightlib.planning.lazy import Lazy, Shape, Stack, concat
 from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.runtime.executor import Executor
 from weightlib.splits import Dim, Experts, Heads
-from weightlib.splits.fused import Axis, segments
+from weightlib.splits.fused import Axis, Reordered
 from weightlib.weights.atomic import CkptWeightInfo
 from weightlib.weights.names import EXPERT, Names
 
@@ -178,9 +178,10 @@ class StoredModule:
 
     def _copies_of_each_head(self, pieces: list[Lazy]) -> int:
         """Files that outnumber the KV heads hold one each, and neighbours hold the same one."""
-        match [segment.dim for segment in segments(self.axes[0])] if self.axes and not self.info.transposed else []:
-            case [Heads(replicate=True) as heads] if pieces[0].shape[0] == heads.width:
-                return 1 if len(pieces) % heads.count else len(pieces) // heads.count
+        rows = self.axes[0] if self.axes and not self.info.transposed else None
+        heads = rows.dim if isinstance(rows, Reordered) else rows
+        if isinstance(heads, Heads) and heads.replicate and pieces[0].shape[0] == heads.width:
+            return 1 if len(pieces) % heads.count else len(pieces) // heads.count
         return 1
 
 
