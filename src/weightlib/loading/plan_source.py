@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from weightlib.checkpoint import Checkpoint, ModelConfig, Presharded, Source, open_checkpoint
 from weightlib.loading.model import PlannedModel, plan_model, unwrapped
-from weightlib.loading.presharded import plan_presharded
 from weightlib.options import LoadConfig
 
 
@@ -15,6 +14,9 @@ def plan_source(
     try:
         checkpoint = open_checkpoint(source, revision=options.revision)
     except Presharded as found:
+        # Imported here, since its schemas would slow every other program's start.
+        from weightlib.loading.presharded import plan_presharded
+
         return plan_presharded(found.folder, options)
     if checkpoint.config is None and fallback is not None:
         checkpoint = replace(checkpoint, config=fallback)
