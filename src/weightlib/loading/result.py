@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LoadStats:
+    """What a load read and kept, and how long it took."""
+
     #: Tensor data asked of files and servers. The operating system may fetch whole pages around it.
     bytes_read: int
     #: The memory of the outputs, counting tied ones once.

@@ -34,6 +34,7 @@ def linear(
 
 
 def norm(name: str, size: Dim | int, *, stored: str = "", bias: bool = False) -> WeightModule:
+    """A norm's weight, and its bias if it has one. By default it is stored under `name`."""
     kinds = ("weight", "bias") if bias else ("weight",)
     weights = [parameter(f"{name}.{kind}", size, stored=f"{stored or name}.{kind}") for kind in kinds]
     return CompositeWeight(name, weights)

@@ -30,6 +30,8 @@ _MOST_MTP_LAYERS = 64
 
 
 class Decoder(Family):
+    """Llama's weights, as dimensions and methods that a family overrides where it differs."""
+
     roots: ClassVar[tuple[str, ...]] = (
         "model.",
         "model.language_model.",

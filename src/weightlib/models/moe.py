@@ -15,6 +15,8 @@ EXPERTS = f"{MLP}.experts"
 
 
 class MoeDecoder(Decoder):
+    """A `Decoder` with a router and experts, stored one by one or stacked, in some or all layers."""
+
     #: What a layer's mixture may be stored under.
     stored_mixtures: ClassVar[tuple[str, ...]] = ("mlp",)
     #: The spellings of one expert's gate, up and down. The family's own comes first.

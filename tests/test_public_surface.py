@@ -1,0 +1,89 @@
+"""Every public name is kept for good. To add one, run `python -m tests.test_public_surface` and review the diff."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+from functools import cached_property
+from pathlib import Path
+
+import pydantic
+
+ROOT = Path(__file__).parent.parent
+SNAPSHOT = ROOT / "tests/data/public-surface.txt"
+MODULES = ["weightlib"] + [
+    f"weightlib.{name}" for name in ("checkpoint", "integrations", "models", "quant", "splits", "tools")
+]
+#: Only weightlib makes these, so their constructors are private.
+RESULTS = {"Checkpoint", "FillReport", "LoadStats", "LoraFactors", "LoraShare", "PackedModule", "Plan", "Share"}
+RESULTS |= {"StoredModule", "TraceReport", "Weights"}
+
+
+def public_names():
+    for module in map(importlib.import_module, MODULES):
+        for name in sorted(module.__all__):
+            yield f"{module.__name__}.{name}", getattr(module, name)
+
+
+def signature(function):
+    """Without annotations, whose text differs between versions of Python."""
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
+
+
+def is_ours(kind):
+    return kind.__module__.startswith("weightlib")
+
+
+def describe(name, value):
+    if inspect.isfunction(value):
+        yield name + signature(value)
+    elif inspect.isclass(value) and is_ours(value):
+        yield f"class {name}({', '.join(base.__name__ for base in value.__mro__[1:] if is_public(base))})"
+        yield from (f"{name}.{member}" for member in sorted(members(value)))
+    else:
+        yield name
+
+
+def is_public(kind):
+    return kind in (ValueError, KeyError) or any(value is kind for _, value in public_names())
+
+
+def members(kind):
+    found = {}
+    inherited = {owner for base in kind.__mro__[1:] if is_public(base) for owner in base.__mro__}
+    for owner in (owner for owner in reversed(kind.__mro__) if is_ours(owner) and owner not in inherited):
+        fields = [field.name for field in dataclasses.fields(owner)] if dataclasses.is_dataclass(owner) else []
+        found |= dict.fromkeys([*fields, *inspect.get_annotations(owner)], "")
+        for name, member in dict(vars(owner)).items():
+            member = getattr(member, "__func__", member)
+            if inspect.isfunction(member) and not name.startswith("model_"):
+                found[name] = signature(member)
+            elif isinstance(member, property | cached_property):
+                found[name] = ""
+    if issubclass(kind, pydantic.BaseModel):
+        found |= {name: f" = {field.default!r}" for name, field in kind.model_fields.items()}
+    constructor = () if kind.__name__ in RESULTS else ("__init__",)
+    return [name + text for name, text in found.items() if name in constructor or not name.startswith("_")]
+
+
+def surface():
+    return [line for name, value in public_names() for line in describe(name, value)]
+
+
+def test_the_surface_is_the_recorded_one():
+    assert surface() == SNAPSHOT.read_text().splitlines()
+
+
+def test_every_name_has_a_docstring_and_is_in_the_reference():
+    reference = (ROOT / "docs/api.md").read_text()
+    for name, value in public_names():
+        short = name.rpartition(".")[2]
+        assert re.search(rf"`{short}\b", reference), name
+        if inspect.isfunction(value) or (inspect.isclass(value) and is_ours(value)):
+            # Dataclasses and named tuples make one up from their fields.
+            assert value.__doc__ and not value.__doc__.startswith(f"{short}("), name
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("\n".join(surface()) + "\n")
