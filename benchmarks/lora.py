@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 import weightlib as wl
 from benchmarks import checkpoints
-from benchmarks.runner import _prime_memory, _warm
+from benchmarks.runner import prime_memory, warm
 
 RANK = 16
 _MIB = 1 << 20
@@ -65,7 +65,7 @@ def main() -> int:
     arguments = parser.parse_args()
     model = checkpoints.prepare("llama", arguments.checkpoints)
     adapter = make_adapter(model, arguments.checkpoints / "llama-lora")
-    _warm(checkpoints.weight_files(model))
+    warm(checkpoints.weight_files(model))
     # First, while no freed memory can hide an allocation.
     overhead = peak_overhead(model, adapter)
 
@@ -76,9 +76,9 @@ def main() -> int:
     for _ in range(arguments.repeats):
         for load, times in seconds.items():
             gc.collect()  # PEFT's model is freed only by the collector, which must not run on the other's time.
-            _warm(checkpoints.weight_files(model))
+            warm(checkpoints.weight_files(model))
             if not arguments.unprimed:
-                _prime_memory(3 << 30)
+                prime_memory(3 << 30)
             started = time.perf_counter()
             tensors = load(model, adapter)
             times.append(time.perf_counter() - started)

@@ -19,6 +19,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import weightlib as wl
+from benchmarks.runner import prime_memory, warm
 
 HIDDEN, FFN, KV, GROUP = 4096, 14336, 1024, 128
 LINEARS = {
@@ -232,11 +233,13 @@ def with_producer(folder: Path, dequantize: Dequantizer) -> Parts:
     return {name: dequantize(parts) for name, parts in modules.items()}
 
 
-def medians(runs: list[Callable[[], object]], repeats: int) -> list[float]:
+def medians(runs: list[Callable[[], object]], repeats: int, folders: list[Path]) -> list[float]:
     """Seconds for each, taking turns so that noise falls on all alike."""
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(repeats):
+        warm([str(folder / "model.safetensors") for folder in folders])
         for run, found in zip(runs, times, strict=True):
+            prime_memory(1 << 30)
             started = time.perf_counter()
             result = run()
             found.append(time.perf_counter() - started)
@@ -247,20 +250,19 @@ def medians(runs: list[Callable[[], object]], repeats: int) -> list[float]:
 def measure(kind: Format, folder: Path, plain: Path, repeats: int) -> dict[str, float]:
     # As many layers as make the two files the same size, so that fixed costs weigh alike.
     layers = round(wl.plan(plain).nbytes / wl.plan(write(folder, kind, 1)).nbytes)
-    loads = [
-        partial(wl.load, source, progress=False) for source in (write(folder.with_name("long"), kind, layers), plain)
-    ]
+    folders = [write(folder.with_name("long"), kind, layers), plain]
+    loads = [partial(wl.load, source, progress=False) for source in folders]
     sizes = [load().stats.bytes_kept for load in loads]
-    rates = [size / seconds for size, seconds in zip(sizes, medians(loads, 3 * repeats), strict=True)]
+    rates = [size / seconds for size, seconds in zip(sizes, medians(loads, 3 * repeats, folders), strict=True)]
     row = {"packed_gb_per_s": rates[0] / 1e9, "packed_ratio": rates[0] / rates[1]}
     ours = partial(wl.load, folder, dequantize=True, progress=False)
     try:
         theirs = partial(with_producer, folder, kind.producer())
     except ImportError:
-        return row | {"dequantize_s": medians([ours], repeats)[0]}
+        return row | {"dequantize_s": medians([ours], repeats, [folder])[0]}
     name = "model.layers.0.self_attn.k_proj.weight"
     torch.testing.assert_close(ours()[name], theirs()[name])
-    seconds = medians([ours, theirs], repeats)
+    seconds = medians([ours, theirs], repeats, [folder])
     return row | {"dequantize_s": seconds[0], "producer_s": seconds[1], "dequantize_ratio": seconds[1] / seconds[0]}
 
 

@@ -101,9 +101,9 @@ def _run(worker: Worker, request: dict, files: list[str], earlier: list[dict]) -
     size = sum(map(os.path.getsize, files))
     for _ in range(_ATTEMPTS):
         if not request["cold"]:
-            _warm(files)
+            warm(files)
         needed = earlier[-1].get("peak_bytes", size) if earlier else size
-        _prime_memory(min(max(needed, 0) + _PRIMED_SPARE, _MOST_PRIMED))
+        prime_memory(min(max(needed, 0) + _PRIMED_SPARE, _MOST_PRIMED))
         result = worker.run(request)
         # Something else on the machine may have emptied the cache.
         if request["cold"] or result.get("disk_bytes", 0) < size // 100:
@@ -117,7 +117,7 @@ def _is_far_behind(name: str, runs: dict[str, list[dict]]) -> bool:
     return len(own) >= 3 and min(own) > 3 * statistics.median(first)
 
 
-def _warm(files: list[str]) -> None:
+def warm(files: list[str]) -> None:
     buffer = bytearray(1 << 20)
     for file in files:
         with open(file, "rb", buffering=0) as stream:
@@ -125,7 +125,7 @@ def _warm(files: list[str]) -> None:
                 pass
 
 
-def _prime_memory(nbytes: int) -> None:
+def prime_memory(nbytes: int) -> None:
     """A hypervisor takes back memory that has long been free, and whoever touches it next pays for that."""
     with mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS) as region:
         region.madvise(mmap.MADV_HUGEPAGE)

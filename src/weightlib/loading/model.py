@@ -105,7 +105,9 @@ def unwrapped(checkpoint: Checkpoint) -> Checkpoint:
     layers = tuple(root + family.layer_prefix for root in family.roots) if family else ()
     if not layers or any(name.startswith(layers) for name in checkpoint.tensors):
         return checkpoint
-    return without_prefix(checkpoint, layers[0])
+    return next(
+        (found for inner in layers if (found := without_prefix(checkpoint, inner)) is not checkpoint), checkpoint
+    )
 
 
 def share_of(planner: Planner, layers: range) -> Share:

@@ -31,16 +31,7 @@ class WeightModule:
 
         `quant` is a `QuantConfig`, an adapter, or whatever a plugin's variants recognize.
         """
-        if quant is None:
-            return info
-        from weightlib.weights.quant import check_known
-
-        load_plugins()
-        variants = list(subclasses(Variant))
-        created = info._map(lambda leaf: _wrap(leaf, quant, variants))
-        if created is info:
-            check_known(quant, info)
-        return created
+        return info if quant is None else wrapped(info, quant, known_variants())
 
     def get_components(self) -> list["Leaf"]:
         """The single weights in this one, in order."""
@@ -157,6 +148,21 @@ class Variant(Leaf):
 
     def check_pieces(self, stored: "StoredModule") -> None:
         self.info.check_pieces(stored)
+
+
+def known_variants() -> list[type[Variant]]:
+    load_plugins()
+    return list(subclasses(Variant))
+
+
+def wrapped(info: WeightModule, quant: object, variants: list[type[Variant]]) -> WeightModule:
+    """`WeightModule.create`, for a caller that has many weights and lists the variants once."""
+    from weightlib.weights.quant import check_known
+
+    created = info._map(lambda leaf: _wrap(leaf, quant, variants))
+    if created is info:
+        check_known(quant, info)
+    return created
 
 
 def subclasses(root: Class) -> Iterator[Class]:

@@ -14,7 +14,7 @@ from weightlib.weights import layouts
 from weightlib.weights.binding import Bound, bind
 from weightlib.weights.blueprint import Blueprint
 from weightlib.weights.cutting import Dimensions
-from weightlib.weights.module import WeightModule
+from weightlib.weights.module import WeightModule, known_variants, wrapped
 from weightlib.weights.names import Names
 from weightlib.weights.opaque import Opaque, bind_opaque
 from weightlib.weights.outputs import Output
@@ -31,7 +31,9 @@ class Planner:
         self.names = names
         self.options = options
         self.problems = Problems()
-        self._wrappers = [*wrappers, QuantizeTo(options.quantize) if options.quantize is not None else None]
+        quantizer = None if options.quantize is None else QuantizeTo(options.quantize)
+        self._wrappers = [wrapper for wrapper in (*wrappers, quantizer) if wrapper is not None]
+        self._variants = known_variants() if self._wrappers else []
         self.bound: list[Bound] = []
         self.kept: list[Bound | Opaque] = []
         with self.problems.collect():
@@ -40,7 +42,7 @@ class Planner:
     def add(self, weight: WeightModule, layer: int | None = None, *, keep: bool = True) -> None:
         """Match `weight` with the checkpoint. Unless `keep`, it is another pipeline stage's."""
         for wrapper in self._wrappers:
-            weight = WeightModule.create(weight, wrapper)
+            weight = wrapped(weight, wrapper, self._variants)
         for leaf in weight.get_components():
             with self.problems.collect():
                 found = (bind_opaque if leaf.declaration.is_opaque else bind)(leaf, self.names, self.options, layer)
