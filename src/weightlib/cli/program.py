@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from weightlib.cli.arguments import parse
 from weightlib.cli.logs import logger, logging_to
 from weightlib.errors import ReadError, WeightlibError, WriteError, printable
-from weightlib.tools.ranks import process_rank
+from weightlib.ranks import process_rank
 
 CHECK_FAILED, BAD_INPUT, IO_FAILED, INTERRUPTED = 1, 2, 3, 130
 

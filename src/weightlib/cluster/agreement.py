@@ -25,6 +25,8 @@ _SAMPLING_THREADS = 16
 
 #: An adapter's files, and whatever else decides what it does, such as its config and weight, as JSON values.
 Adapter: TypeAlias = tuple[Checkpoint, object]
+#: The size and checksum of each file of a pre-sharded folder, of which a rank opens only its own.
+Listing: TypeAlias = Mapping[str, tuple[int, str | None]]
 
 
 class _Subject(NamedTuple):
@@ -34,11 +36,14 @@ class _Subject(NamedTuple):
     error: type[WeightlibError]
 
 
-def agree(channel: Channel, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter]) -> list[Storage]:
-    """Collective. Returns the files that all ranks have, in an order that they share."""
+def agree(
+    channel: Channel, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter], listing: Listing | None
+) -> Sequence[Storage | int]:
+    """Collective. Returns the files in an order that all ranks share, with a size for one that only others have."""
     stated = options.model_dump(mode="json", exclude=_FREE_OPTIONS)
     stated = {name: value for name, value in stated.items() if not name.endswith("_rank")}
-    everyones = channel.gather_json("agree on options", stated | {"the number of adapters": len(adapters)})
+    stated |= {"the number of adapters": len(adapters), "whether the source is pre-sharded": listing is not None}
+    everyones = channel.gather_json("agree on options", stated)
     if differences := list(_option_differences(channel, everyones)):
         raise channel.refuse(ConfigError(*differences))
 
@@ -46,6 +51,8 @@ def agree(channel: Channel, checkpoint: Checkpoint, options: LoadConfig, adapter
     # transformers notes the path that it loaded from under such a key.
     config = {key: value for key, value in config.items() if not key.startswith("_")}
     subjects = [_Subject("checkpoint", checkpoint, config, CheckpointError)]
+    if listing is not None:
+        return _agree_on_shares(channel, subjects[0], listing)
     subjects += [_Subject("adapter", files, settings, AdapterError) for files, settings in adapters]
     return [file for subject in subjects for file in _agree_on(channel, subject)]
 
@@ -80,6 +87,16 @@ def _agree_on(channel: Channel, subject: _Subject) -> Sequence[Storage]:
             return ()
         _compare(channel, subject, names, {"values": _sample([t for t in tensors if id(t.storage) in places])})
     return checkpoint.files
+
+
+def _agree_on_shares(channel: Channel, subject: _Subject, listing: Listing) -> list[Storage | int]:
+    checkpoint = subject.checkpoint
+    own = dict(zip(checkpoint.filenames, checkpoint.files, strict=True))
+    if odd := [file.name for filename, file in own.items() if file.size != listing[filename][0]]:
+        raise CheckpointError(f"{odd[0]} is not of the size that its manifest says: copy the whole folder again")
+    names = channel.gather_json("locate", checkpoint.name)
+    _compare(channel, subject, names, {"config": subject.settings, "checksums": listing})
+    return [own.get(filename, size) for filename, (size, _) in sorted(listing.items())]
 
 
 def _compare(channel: Channel, subject: _Subject, names: Sequence[str], facts: Mapping[str, object]) -> None:

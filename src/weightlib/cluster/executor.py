@@ -40,7 +40,7 @@ _CPU = torch.device("cpu")
 class CooperativeExecutor(Executor):
     """`run` is collective. `bytes_read` counts what this rank read, whoever it was for."""
 
-    def __init__(self, channel: Channel, agreed: Sequence[Storage], options: LoadConfig) -> None:
+    def __init__(self, channel: Channel, agreed: Sequence[Storage | int], options: LoadConfig) -> None:
         super().__init__(options.reader)
         self._channel, self._agreed, self._options = channel, agreed, options
 

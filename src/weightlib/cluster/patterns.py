@@ -58,17 +58,19 @@ class Pattern(NamedTuple):
 
 
 class Addresses:
-    """Numbers the bytes of the agreed files, one file after another."""
+    """Numbers the bytes of the agreed files, one file after another. Another rank's file is only a size."""
 
-    def __init__(self, files: Sequence[Storage]) -> None:
+    def __init__(self, files: Sequence[Storage | int]) -> None:
         self._files = list(files)
         # The spare byte keeps a range from running on into the next file.
-        self._bases = [0, *itertools.accumulate(file.size + 1 for file in files)]
+        self._bases = [0, *itertools.accumulate((f if isinstance(f, int) else f.size) + 1 for f in files)]
         self._base_of = {id(file): base for file, base in zip(files, self._bases, strict=False)}
 
     def locate(self, address: int) -> tuple[Storage, int]:
         n = bisect.bisect_right(self._bases, address) - 1
-        return self._files[n], address - self._bases[n]
+        file = self._files[n]
+        assert isinstance(file, Storage)
+        return file, address - self._bases[n]
 
     def pattern_of(self, view: View) -> tuple[Pattern, Shape] | None:
         """The bytes that a view needs, and its strides once they are packed. `None` outside the agreed files."""

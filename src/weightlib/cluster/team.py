@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from weightlib.checkpoint import Checkpoint, Storage
-from weightlib.cluster.agreement import Adapter, agree
+from weightlib.cluster.agreement import Adapter, Listing, agree
 from weightlib.cluster.channel import Channel
 from weightlib.cluster.executor import CooperativeExecutor
 from weightlib.options import LoadConfig
@@ -20,17 +20,19 @@ class Team:
 
     def __init__(self, group: "ProcessGroup") -> None:
         self._channel = Channel(group)
-        self._agreed: list[Storage] = []
+        self._agreed: list[Storage | int] = []
 
     def together(self) -> AbstractContextManager[None]:
         """A block that succeeds on all ranks or raises on all. Blocks nest, and may make collective calls."""
         return self._channel.together()
 
-    def agree(self, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter] = ()) -> None:
+    def agree(
+        self, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter], listing: Listing | None = None
+    ) -> None:
         """Check that all ranks load the same thing. Only the files agreed on last are read cooperatively."""
         self._agreed.clear()
         with self.together():
-            self._agreed += agree(self._channel, checkpoint, options, adapters)
+            self._agreed += agree(self._channel, checkpoint, options, adapters, listing)
 
     def executor(self, options: LoadConfig) -> Executor:
         """An executor whose `run`, and so `fill` and `tensors`, are collective."""

@@ -3,7 +3,7 @@
 import json
 import mmap
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,6 +25,14 @@ from weightlib.weights.quant import restore_format
 
 #: These never follow the manifest: left at 1, they ask for a whole model, and a share must not pass for one.
 _MESH = ("tp_size", "pp_size", "ep_size", "hidden_tp_size")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RankFiles(Checkpoint):
+    """One rank's files of a pre-sharded folder."""
+
+    #: The size and SHA-256 of every rank's files, by name.
+    listing: dict[str, tuple[int, str | None]] = field(default_factory=dict)
 
 
 def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, PlannedModel]:
@@ -54,7 +62,8 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, Pl
     raw = folder.read_json("config.json")
     config = None if raw is None else ModelConfig.from_dict(raw, name=folder.path("config.json"))
     files = tuple(header.file for header in headers.values())
-    checkpoint = Checkpoint(folder.name, tensors, config, files, folder=folder, filenames=tuple(headers))
+    listing = {n: (found.size, found.sha256) for n, found in manifest.files.items() if n.endswith(".safetensors")}
+    checkpoint = RankFiles(folder.name, tensors, config, files, {}, folder, tuple(headers), listing=listing)
     return checkpoint, PlannedModel(blueprint, Share(**share), None, None, root=manifest.root)
 
 

@@ -12,8 +12,8 @@ from typing import TypeVar
 from weightlib.checkpoint.retry import describe, status_of, with_retries
 from weightlib.errors import CheckpointError, ConfigError, WriteError
 from weightlib.loading.presharded import read_manifest
+from weightlib.ranks import process_rank
 from weightlib.tools.opening import open_any
-from weightlib.tools.ranks import process_rank
 
 #: Left on the branch from another model, one of these would be read with the new files, or in their place.
 _DESCRIBES_WEIGHTS = re.compile(

@@ -28,11 +28,11 @@ from weightlib.loading.rankfile import (
 )
 from weightlib.options import LoadConfig, cuts_anything, resolve_options
 from weightlib.planning.lazy import Lazy
+from weightlib.ranks import process_place
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.progress import progress_bar
 from weightlib.tools.companions import companion_files
 from weightlib.tools.output import OutputFolder
-from weightlib.tools.ranks import process_place
 from weightlib.tools.sections import DENSE, RankFile, Sections
 from weightlib.tools.streams import batches
 from weightlib.tools.tensorfile import Spec, header, in_file_order, index_of, standard_files

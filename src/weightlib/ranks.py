@@ -1,16 +1,18 @@
-"""Options for this process's place in a job, from a device mesh or from a launcher's environment."""
+"""Options for this process's place in a job, from a device mesh or from a launcher's environment.
+
+Importing this does not import torch.
+"""
 
 import math
 import os
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from weightlib.errors import ConfigError
-from weightlib.options import LoadConfig
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+
+    from weightlib.options import LoadConfig
 
 #: The kind of parallelism that a mesh dimension's name stands for. Context-parallel ranks hold the same weights.
 _MESH_NAMES = {
@@ -26,6 +28,8 @@ _LAUNCH_ORDER = ("tp", "hidden_tp", "pp", "dp")
 
 def options_from_mesh(device_mesh: "DeviceMesh") -> dict[str, Any]:
     """Sizes and ranks from the mesh's named dimensions, and this process's device."""
+    import torch
+
     names = getattr(device_mesh, "mesh_dim_names", None)
     if not names:
         raise ConfigError(
@@ -51,16 +55,17 @@ def options_from_mesh(device_mesh: "DeviceMesh") -> dict[str, Any]:
     return options
 
 
-def options_from_env(**options: Any) -> dict[str, Any]:
-    """`options`, completed from torchrun's RANK, WORLD_SIZE and LOCAL_RANK.
+def options_from_env(options: dict[str, Any], given: "LoadConfig") -> dict[str, Any]:
+    """`options`, completed from torchrun's RANK, WORLD_SIZE and LOCAL_RANK. `given` has their sizes, validated.
 
     Ranks that the given sizes leave over go to `tp_size`, or to `dp_size` if `tp_size` is given. Experts are placed
     across the TP and DP ranks of a pipeline stage.
     """
+    import torch
+
     rank, world = _variable("RANK"), _variable("WORLD_SIZE")
     if rank >= world:
         raise ConfigError(f"RANK={rank} is outside WORLD_SIZE={world}: check how the job was launched")
-    given = LoadConfig(**{name: value for name, value in options.items() if name.endswith("_size")})
     sizes = {kind: getattr(given, f"{kind}_size") for kind in _LAUNCH_ORDER}
     spare = next((kind for kind in ("tp", "dp") if f"{kind}_size" not in options), None)
     if spare is not None:
@@ -84,6 +89,25 @@ def options_from_env(**options: Any) -> dict[str, Any]:
         # Some launchers show each process only its own GPU.
         found["device"] = torch.device("cuda", _variable("LOCAL_RANK") if torch.cuda.device_count() > 1 else 0)
     return found | options
+
+
+def process_rank(rank: int | None = None) -> int:
+    """`rank`, or else torchrun's RANK, or else 0."""
+    return _number("rank", rank, "RANK", 0)
+
+
+def process_place(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    rank, world_size = process_rank(rank), _number("world_size", world_size, "WORLD_SIZE", 1)
+    if rank >= world_size:
+        raise ConfigError(f"rank={rank} is outside world_size={world_size}: give both, with ranks from 0")
+    return rank, world_size
+
+
+def _number(name: str, given: int | None, variable: str, least: int) -> int:
+    text = str(given) if given is not None else os.environ.get(variable, "").strip() or str(least)
+    if not text.isdecimal() or int(text) < least:
+        raise ConfigError(f"{name if given is not None else variable} is {text!r}: give a whole number from {least}")
+    return int(text)
 
 
 def _place(in_stage: int, sizes: dict[str, int], what: str, size: int) -> int:
