@@ -7,9 +7,10 @@ import torch
 from peft import PeftModel
 
 import weightlib as wl
+from tests.models.test_meta_llama import save_meta
 from tests.support.models import save_tiny
 from tests.support.samples import sample
-from tests.support.tiny import assert_same, llama_config, llama_tensors
+from tests.support.tiny import assert_same, llama_config, llama_tensors, save
 from tests.tools.helpers import save_adapter
 from tests.tools.test_synthesis import assert_transformers_loads
 from weightlib.tools import shard, verify
@@ -72,3 +73,23 @@ def test_any_tensors_at_all_pass_through(tmp_path):
     assert_same(wl.load(tmp_path), tensors)
     with pytest.raises(wl.ConfigError, match="another source"):
         shard(tensors | {"scalar": torch.tensor(3.0).double()}, tmp_path)
+
+
+def test_metas_layout_can_only_be_presharded(tmp_path):
+    (source := tmp_path / "model").mkdir()
+    save_meta(source, 2)
+    with pytest.raises(wl.ConfigError, match=r"Meta's layout.*layout='fused'"):
+        shard(source, tmp_path / "out")
+    shard(source, tmp_path / "out", layout="fused")
+    assert_same(wl.load(tmp_path / "out"), wl.load(source, layout="fused"))
+
+
+def test_a_standard_checkpoint_keeps_its_towers(tmp_path):
+    text = llama_config()
+    tensors = {f"language_model.{name}": tensor for name, tensor in llama_tensors(text).items()}
+    config = {"model_type": "llava", "text_config": text, "vision_config": {}}
+    source = save(tmp_path / "model", tensors | {"vision_tower.patch.weight": torch.ones(2, 2)}, config)
+    with pytest.raises(wl.ConfigError, match="leave vision out"):
+        shard(source, tmp_path / "out", vision=False)
+    shard(source, tmp_path / "out")
+    assert_same(wl.load(tmp_path / "out"), wl.load(source))

@@ -5,7 +5,7 @@ from huggingface_hub import HfApi
 import weightlib as wl
 from tests.support.hub_server import running_hub
 from tests.support.models import save_tiny
-from tests.support.samples import sample
+from tests.support.samples import DATA, sample
 from tests.support.tiny import llama_config, save, save_llama
 from weightlib.tools import inspect, shard
 from weightlib.tools.capacity import capacity
@@ -79,3 +79,21 @@ def test_capacity_is_what_each_rank_then_keeps(tmp_path):
     kept = [wl.load(tmp_path, **mesh, **rank.ranks).stats.bytes_kept for rank in found.ranks]
     assert [rank.nbytes for rank in found.ranks] == kept and found.largest == max(kept)
     assert capacity(tmp_path, wl.LoadConfig(**mesh), max(kept) - 1).fits is False
+
+
+def test_settings_that_are_kept_in_tensors_are_read_by_range(tmp_path):
+    source = DATA / "quant/bnb-nf4-dq-small"
+    with running_hub(tmp_path / "cache") as hub:
+        hub.commit("acme/packed", source)
+        found = inspect("acme/packed")
+        assert (found.quant, found.parameters, found.problems) == (
+            inspect(source).quant,
+            inspect(source).parameters,
+            (),
+        )
+        assert (
+            capacity("acme/packed", wl.LoadConfig(dequantize=True)).largest == wl.plan(source, dequantize=True).nbytes
+        )
+        assert not list((tmp_path / "cache").rglob("snapshots/*/*.safetensors"))
+        wl.load("acme/packed")
+        assert list((tmp_path / "cache").rglob("snapshots/*/*.safetensors"))

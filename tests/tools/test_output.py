@@ -11,7 +11,7 @@ import torch
 
 import weightlib as wl
 from tests.support.tiny import llama_config, save_llama
-from tests.tools.helpers import assert_loads_like, contents
+from tests.tools.helpers import assert_loads_like, contents, edit_json
 from weightlib.errors import WriteError
 from weightlib.tools import shard, streams, synth, verify
 
@@ -164,3 +164,38 @@ def test_bad_options_write_nothing(tmp_path, model, options, message):
     with pytest.raises(wl.WeightlibError, match=message):
         shard(model, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_source_is_kept_under_any_of_its_names(tmp_path):
+    own = tmp_path / "own"
+    synth(own, llama_config())
+    before = contents(own)
+    for source in (own, f"local://{own}", f"file://{own}", own / "model.safetensors"):
+        with pytest.raises(wl.ConfigError, match="source itself"):
+            shard(source, own, dtype="float32", overwrite=True)
+    for like in (own, own / "config.json"):
+        with pytest.raises(wl.ConfigError, match="source itself"):
+            synth(own, like, seed=1, overwrite=True)
+    assert contents(own) == before
+
+
+def test_a_rerun_mends_a_broken_file_and_keeps_an_edited_one(tmp_path, model):
+    out = tmp_path / "out"
+    shard(model, out, tp_size=2)
+    os.truncate(out / "dense-tp1.safetensors", 9000)
+    shard(model, out, tp_size=2)
+    assert verify(out).ok
+    edit_json(out / "config.json", lambda config: config.update(rope_theta=1e6))
+    before = contents(out)
+    with pytest.raises(wl.ConfigError, match=r"config\.json has changed.*--overwrite"):
+        shard(model, out, tp_size=2)
+    assert contents(out) == before
+    shard(model, out, tp_size=2, overwrite=True)
+    assert verify(out).ok
+
+
+def test_a_rerun_copies_a_tokenizer_that_the_source_has_gained(tmp_path, model):
+    shard(model, tmp_path / "out")
+    (model / "tokenizer.json").write_text("{}")
+    shard(model, tmp_path / "out")
+    assert "tokenizer.json" in verify(tmp_path / "out").checksummed

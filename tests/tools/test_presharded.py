@@ -4,6 +4,7 @@ import gc
 import json
 import shutil
 
+import fsspec
 import pytest
 import torch
 from safetensors import safe_open
@@ -13,7 +14,7 @@ import weightlib as wl
 from tests.support.models import save_tiny
 from tests.support.samples import DATA, sample
 from tests.support.tiny import assert_same, save_llama
-from tests.tools.helpers import assert_loads_like, assert_same_result, edit_json, save_adapter
+from tests.tools.helpers import assert_loads_like, assert_same_result, contents, edit_json, save_adapter
 from weightlib.models import Decoder
 from weightlib.tools import inspect, shard, streams, verify
 
@@ -216,6 +217,19 @@ def test_reloading_goes_both_ways(tmp_path, model, out):
     weights = wl.load(out, tp_size=2, tp_rank=1)
     weights.reload(model)
     assert_same(weights, wl.load(model, tp_size=2, tp_rank=1))
+
+
+def test_from_an_fsspec_url(model, out):
+    shard(model, out, tp_size=2, layout="fused", quantize="int8_channel")
+    url, memory = "memory://presharded-test", fsspec.filesystem("memory")
+    memory.pipe({f"{url}/{name}": data for name, data in contents(out).items()})
+    try:
+        assert_loads_like(url, model, tp_size=2, layout="fused", quantize="int8_channel")
+        assert verify(url).ok
+        with pytest.raises(wl.ConfigError, match="needs local files"):
+            wl.load(url, tp_size=2, mmap=True)
+    finally:
+        memory.rm(url, recursive=True)
 
 
 def test_load_into_fills_a_module(model, out):

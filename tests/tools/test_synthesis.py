@@ -34,11 +34,25 @@ def test_transformers_and_weightlib_load_every_family(tmp_path, name):
     assert verify(tmp_path).problems == ()
 
 
-def test_a_multimodal_config_gives_its_language_model(tmp_path, caplog):
+def test_a_multimodal_config_gives_its_language_model_only_on_request(tmp_path):
     config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text"))
-    assert synth(tmp_path, config).model_type == "gemma3_text"
-    assert "only the language model" in caplog.text
+    with pytest.raises(wl.ConfigError, match="--text-only"):
+        synth(tmp_path, config)
+    assert synth(tmp_path, config, text_only=True).model_type == "gemma3_text"
     assert_transformers_loads(tmp_path)
+
+
+def test_a_text_config_may_leave_out_the_basic_sizes(tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    done = synth(tmp_path, {"model_type": "gemma3", "text_config": text}, text_only=True, dry_run=True)
+    with torch.device("meta"):
+        assert done.parameters == AutoModelForCausalLM.from_config(AutoConfig.for_model(**text)).num_parameters()
+
+
+@pytest.mark.parametrize("layers", [1, 5])
+def test_lists_by_layer_follow_a_changed_depth(tmp_path, layers):
+    synth(tmp_path, AutoConfig.for_model(**tiny_config("gpt_oss")), model={"num_hidden_layers": layers})
+    assert len(assert_transformers_loads(tmp_path).config.layer_types) == layers
 
 
 def test_values_depend_on_the_seed_and_not_on_threads_batches_or_shards(tmp_path, monkeypatch):
@@ -69,7 +83,7 @@ def test_each_init_has_the_deviation_of_torchs(tmp_path, init):
         assert weight.std().item() == pytest.approx(draw(torch.empty_like(weight)).std().item(), rel=0.02)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.float8_e4m3fn])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
 def test_any_float_dtype(tmp_path, dtype):
     synth(tmp_path, llama_config(quantization_config={"quant_method": "gptq"}, torch_dtype="float32"), dtype=dtype)
     assert {tensor.dtype for tensor in load_file(tmp_path / "model.safetensors").values()} == {dtype}
@@ -103,7 +117,11 @@ def test_a_changed_size_replaces_the_configs_own_spelling(tmp_path):
         ({"model": {"hiden_size": 8}}, "did you mean 'hidden_size'"),
         ({"model": {"model_type": "lama"}}, "did you mean 'llama'"),
         ({"model": {"hidden_size": -1}}, "hidden_size"),
-        ({"dtype": "int8"}, "is not one of"),
+        ({"dtype": "int8"}, "is not bfloat16"),
+        ({"dtype": torch.float8_e4m3fn}, "need scales"),
+        ({"seed": "1"}, "whole number"),
+        ({"shards": 1.5}, "whole number"),
+        ({"model": {"vision_config": {}}}, "names a tower"),
         ({"init": "uniform"}, "kaiming"),
         ({"shards": 500}, "from 1 to 21 shards"),
         ({"shards": 2, "shard_size": "1GB"}, "exclude each other"),

@@ -1,6 +1,7 @@
 """Calls the library for each subcommand, and words the result."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -31,8 +32,8 @@ def _load(source: str, **options: Any) -> Report:
     plan = loader.plan(source, **options)
     weights = plan.run()
     stats, share, config = replace(weights.stats, seconds=time.perf_counter() - started), plan.share, plan.config
-    ranges = {name: [held.start, held.stop] for name in RANGES if (held := getattr(share, name))}
-    formats = sorted({module.format for module in weights.quant.values()})
+    ranges = {name: [held.start, held.stop] for name, held in vars(share).items() if name in RANGES}
+    formats = Counter(module.format for module in weights.quant.values())
     data = {
         "source": plan.checkpoint.name,
         "options": config.model_dump(mode="json", exclude={"lora"}),
@@ -49,9 +50,9 @@ def _load(source: str, **options: Any) -> Report:
     facts = {
         "source": data["source"],
         "rank": place or "the whole model",
-        **{name.replace("_", " "): f"{start} to {stop - 1}" for name, (start, stop) in ranges.items()},
+        **{name.replace("_", " "): f"{start} to {stop - 1}" for name, (start, stop) in ranges.items() if start < stop},
         "experts": f"{len(next(iter(share.experts.values())))} a layer" if share.experts else None,
-        "quant": ", ".join(formats) or None,
+        "quant": _formats(formats),
         "tensors": f"{len(weights):,} on {config.device}, {config.layout} layout",
         "bytes read": _size(stats.bytes_read),
         "bytes kept": _size(stats.bytes_kept),
@@ -86,7 +87,7 @@ def _inspect(source: str, **keywords: Any) -> Report:
         "family": found.family or "unknown",
         **{key: value for key, value in found.config.items() if not isinstance(value, dict)},
         "architectures": ", ".join(found.config.get("architectures", ())) or None,
-        "quant": ", ".join(f"{name} ({count:,} modules)" for name, count in found.quant.items()) or stated,
+        "quant": _formats(found.quant) or stated,
         "parameters": None if found.parameters is None else f"{found.parameters:,}",
         "bytes": _size(found.nbytes),
     }
@@ -154,6 +155,10 @@ _COMMANDS: dict[str, Callable[..., Report]] = {
 def _size(nbytes: int) -> str:
     power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
     return f"{nbytes / 1024**power:.2f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
+
+
+def _formats(counts: Mapping[str, int]) -> str | None:
+    return ", ".join(f"{name} ({count:,} modules)" for name, count in counts.items()) or None
 
 
 def _pairs(values: Mapping[str, Any]) -> str | None:

@@ -4,20 +4,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from weightlib.tools.inspection import inspect
-    from weightlib.tools.publishing import publish
-    from weightlib.tools.sharding import shard
-    from weightlib.tools.synthesis import synth
-    from weightlib.tools.verification import verify
+    from weightlib.tools.inspection import Inspection, TensorRow, inspect
+    from weightlib.tools.publishing import Published, publish
+    from weightlib.tools.sharding import Sharded, shard
+    from weightlib.tools.synthesis import Synthesized, synth
+    from weightlib.tools.verification import Verified, verify
 
-__all__ = ["inspect", "publish", "shard", "synth", "verify"]
+__all__ = [
+    "Inspection",
+    "Published",
+    "Sharded",
+    "Synthesized",
+    "TensorRow",
+    "Verified",
+    "inspect",
+    "publish",
+    "shard",
+    "synth",
+    "verify",
+]
 
 _MODULES = {
-    "inspect": "inspection",
-    "publish": "publishing",
-    "shard": "sharding",
-    "synth": "synthesis",
-    "verify": "verification",
+    **dict.fromkeys(("inspect", "Inspection", "TensorRow"), "inspection"),
+    **dict.fromkeys(("publish", "Published"), "publishing"),
+    **dict.fromkeys(("shard", "Sharded"), "sharding"),
+    **dict.fromkeys(("synth", "Synthesized"), "synthesis"),
+    **dict.fromkeys(("verify", "Verified"), "verification"),
 }
 
 

@@ -1,12 +1,14 @@
 """What each rank of a mesh will hold, from headers alone."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 
-from weightlib.checkpoint import Source
+from weightlib.checkpoint import Presharded, Source, open_checkpoint
 from weightlib.loader import plan
 from weightlib.options import LoadConfig
 from weightlib.splits import Dim, Even, Experts, Heads, Vocab
+from weightlib.tools.opening import read_in_place
 from weightlib.tools.tensorfile import parse_size
 
 _EQUAL_SHARES = (Dim, Even, Experts, Heads, Vocab)
@@ -35,9 +37,11 @@ class Capacity:
 def capacity(source: Source, config: LoadConfig, device_memory: int | str | None = None) -> Capacity:
     """Plan every rank of one replica. A rank option that is set picks only the ranks that have it."""
     limit = None if device_memory is None else parse_size(device_memory)
+    with suppress(Presharded):
+        given, source = source, open_checkpoint(source, revision=config.revision)
+        read_in_place(given, source)
     first = plan(source, config)
     planner, family = first._model.planner, first._model.family
-    opened = source if planner is None else first.checkpoint
     # The built-in strategies give all TP ranks the same size, so one plan stands for them all.
     equal = planner is None or all(type(dim) in _EQUAL_SHARES for dim in planner.dimensions.alignment)
     sizes: dict[object, tuple[int, int]] = {}
@@ -45,7 +49,7 @@ def capacity(source: Source, config: LoadConfig, device_memory: int | str | None
     for ranks in _ranks(config):
         key = (ranks.get("pp_rank"), ranks.get("ep_rank")) if equal else tuple(ranks.values())
         if key not in sizes:
-            own = plan(opened, config.replace(**ranks)) if sizes else first
+            own = plan(source, config.replace(**ranks)) if sizes else first
             sizes[key] = len(own.names), own.nbytes
         rows.append(RankSize(ranks, *sizes[key]))
     largest = max(row.nbytes for row in rows)

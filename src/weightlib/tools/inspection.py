@@ -12,7 +12,7 @@ from weightlib.errors import WeightlibError
 from weightlib.loading.plan_source import plan_source
 from weightlib.loading.presharded import plan_presharded, read_manifest, written_mesh
 from weightlib.options import LoadConfig
-from weightlib.tools.opening import open_any
+from weightlib.tools.opening import open_any, read_in_place
 from weightlib.weights.contents import Packed
 from weightlib.weights.family import find_family
 from weightlib.weights.names import module_of
@@ -34,6 +34,8 @@ class TensorRow:
 
 @dataclass(frozen=True)
 class Inspection:
+    """What `inspect` found. `files` has the size of each weights file."""
+
     source: str
     revision: str | None
     #: "model", "adapter" or "pre-sharded". The counts and tensors of the last are those of its first rank.
@@ -67,6 +69,7 @@ def inspect(source: Source, *, revision: str | None = None) -> Inspection:
         files = {name: record.size for name, record in manifest.files.items() if name.endswith(".safetensors")}
         quant.update({o.module: o.packed.format for o in model.blueprint.outputs.values() if o.packed}.values())
     else:
+        read_in_place(source, checkpoint)
         files = {name: file.size for name, file in zip(checkpoint.filenames, checkpoint.files, strict=True)}
     stored = _stored(checkpoint)
     parameters = None if kind == "pre-sharded" else sum(math.prod(tensor.shape) for tensor in stored)
@@ -99,13 +102,13 @@ def inspect(source: Source, *, revision: str | None = None) -> Inspection:
         dict(elements),
         dict(nbytes),
         files,
-        folded(stored),
+        _folded(stored),
         options,
         problems,
     )
 
 
-def folded(tensors: Iterable[StoredTensor]) -> tuple[TensorRow, ...]:
+def _folded(tensors: Iterable[StoredTensor]) -> tuple[TensorRow, ...]:
     groups: dict[tuple[Any, ...], list[StoredTensor]] = defaultdict(list)
     for tensor in tensors:
         groups[tuple(_NUMBER.split(tensor.name)), tensor.dtype, tensor.shape].append(tensor)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from weightlib.checkpoint import Checkpoint, Folder, Presharded, Source, open_adapter_files, open_checkpoint
 from weightlib.checkpoint.discovery import adapter_is_not_a_model
+from weightlib.checkpoint.local import LocalFile
 from weightlib.errors import CheckpointError
 
 
@@ -26,3 +27,11 @@ def open_any(source: Source, revision: str | None) -> Opened:
         checkpoint = open_adapter_files(source, revision)
         return Opened("adapter", checkpoint, checkpoint.folder)
     return Opened("model", checkpoint, checkpoint.folder)
+
+
+def read_in_place(source: Source, checkpoint: Checkpoint) -> None:
+    """Keep planning from downloading a Hub file for the few bytes of a format's settings, as bitsandbytes has."""
+    if checkpoint is not source and checkpoint.revision is not None:
+        for file in checkpoint.files:
+            if not isinstance(file, LocalFile):
+                file.remote = True

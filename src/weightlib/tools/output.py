@@ -20,7 +20,9 @@ from typing import BinaryIO
 import torch
 
 from weightlib.checkpoint import read_json_file
-from weightlib.errors import ConfigError, WeightlibError, WriteError
+from weightlib.checkpoint.headers import read_header
+from weightlib.checkpoint.local import LocalFile
+from weightlib.errors import CheckpointError, ConfigError, WeightlibError, WriteError
 from weightlib.loading.manifest import CHECKSUMS, INCOMPLETE, SHARDS, FileRecord, Job, Manifest
 from weightlib.runtime.memory import bytes_of
 
@@ -32,7 +34,7 @@ log = logging.getLogger(__name__)
 
 class OutputFolder:
     def __init__(self, path: str | os.PathLike[str], job: Job, filenames: Sequence[str]) -> None:
-        if "://" in str(path) or not str(path):
+        if not isinstance(path, str | os.PathLike) or "://" in str(path) or not str(path):
             raise ConfigError("the output must be a local folder: write there, then copy or publish it")
         self.path = Path(os.path.expanduser(path))
         # As it will read back: JSON has no tuples, and only strings as keys.
@@ -40,6 +42,13 @@ class OutputFolder:
         self._digest = self._job.digest
         self._filenames = filenames
         self._work = self.path / WORK
+
+    def check_apart(self, sources: Iterable[str | os.PathLike[str]]) -> None:
+        """Refuse the folder that holds any of these files. A URL's path counts, since it may lead to this disk."""
+        paths = [Path(os.path.expanduser(os.fspath(source).rpartition("://")[2])) for source in sources]
+        folders = {parent for path in paths if os.path.exists(path) for parent in (path.parent, path.resolve().parent)}
+        if os.path.isdir(self.path) and any(folder.samefile(self.path) for folder in folders):
+            raise ConfigError(f"{self.path} holds the source itself, which is never overwritten: choose another folder")
 
     def claim(self, overwrite: bool = False, alone: bool = True) -> None:
         """Take the folder, or refuse it. Unless `alone`, other processes may be doing the same job."""
@@ -58,6 +67,8 @@ class OutputFolder:
                     return
                 self._clear(earlier, present)
             elif alone and (overwrite or earlier.job == self._job):
+                if not overwrite:
+                    self._check_not_edited(earlier, present)
                 self._clear(earlier, present)
             else:
                 raise ConfigError(
@@ -124,7 +135,20 @@ class OutputFolder:
 
     def _intact(self, manifest: Manifest) -> bool:
         paths = {self.path / name: record for name, record in manifest.files.items()}
-        return all(path.is_file() and path.stat().st_size == record.size for path, record in paths.items())
+        is_whole = all(path.is_file() and path.stat().st_size == record.size for path, record in paths.items())
+        return is_whole and manifest.files.keys() >= set(self._filenames)
+
+    def _check_not_edited(self, manifest: Manifest, present: set[str]) -> None:
+        """A repair may replace a file that is as it was written or is broken, but not someone's later work."""
+        for name in sorted(present & manifest.files.keys()):
+            record, path = manifest.files[name], self.path / name
+            if path.stat().st_size == record.size and record.sha256 in (None, _sha256(path)):
+                continue
+            if not _is_broken(path):
+                raise ConfigError(
+                    f"{path} has changed since weightlib wrote it: choose another folder, "
+                    "or pass overwrite (--overwrite) to lose the change"
+                )
 
     def _mark(self, filenames: Iterable[str], job: Job | None) -> None:
         marker = Manifest(job=job, files=dict.fromkeys(filenames, FileRecord(size=0, sha256=None)))
@@ -191,6 +215,20 @@ def replacing(path: Path, work: Path) -> Iterator[BinaryIO]:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _is_broken(path: Path) -> bool:
+    try:
+        if path.suffix == ".safetensors":
+            read_header(LocalFile(path), None)
+    except CheckpointError:
+        return True
+    return False
 
 
 def _stream(file: BinaryIO, chunks: Iterable[bytes | torch.Tensor]) -> str:

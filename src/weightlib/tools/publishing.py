@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Published:
+    """What `publish` did. `collection` is the collection's slug."""
+
     repo: str
     branch: str
     #: `None` in a process other than rank 0, which does nothing.

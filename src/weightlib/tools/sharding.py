@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,6 +25,7 @@ from weightlib.loading.rankfile import (
     content_digest,
     recorded_options,
 )
+from weightlib.models.meta_llama import MetaLlama
 from weightlib.options import LoadConfig, cuts_anything, resolve_options
 from weightlib.planning.lazy import Lazy
 from weightlib.ranks import process_place
@@ -45,6 +45,8 @@ _Contents = Callable[[], Iterator[bytes | torch.Tensor]]
 
 @dataclass(frozen=True)
 class Sharded:
+    """What `shard` did in this process."""
+
     path: str
     #: "pre-sharded" or "standard".
     kind: str
@@ -88,12 +90,13 @@ def shard(
         job = Job(tool="shard", source=_identity(checkpoint), options=recorded)
         files, manifest = _rank_files(checkpoint, model, job)
     else:
+        _check_standard(checkpoint, model)
         job = Job(tool="shard", source=_identity(checkpoint), options=recorded | {"shard_size": shard_size})
         files = _standard_files(model, shard_size)
     files |= companion_files(checkpoint, model, presharded)
 
     folder = OutputFolder(out, job, list(files))
-    _check_apart(checkpoint, folder.path)
+    folder.check_apart(file.path if isinstance(file, LocalFile) else file.name for file in checkpoint.files)
     folder.claim(overwrite, alone=world_size == 1)
     own = tuple(files)[rank::world_size]
     for filename in own:
@@ -224,6 +227,19 @@ def _check_options(config: LoadConfig) -> None:
         raise ConfigError("device and mmap are options of the later load: leave them out of shard")
 
 
+def _check_standard(checkpoint: Checkpoint, model: PlannedModel) -> None:
+    """Refuse what transformers could not load, or would complete with random values."""
+    remedy = "To load it with weightlib, pass layout='fused' or a mesh"
+    if checkpoint.config and checkpoint.config.model_type in MetaLlama.model_types:
+        raise ConfigError(
+            f"{checkpoint.name} is in Meta's layout, whose params.json does not say all that a standard config must: "
+            f"use the model's Hugging Face release, or transformers' conversion script. {remedy}"
+        )
+    towers = model.family.towers if model.family else ()
+    if not model.blueprint.options.vision and any(name.startswith(towers) for name in checkpoint):
+        raise ConfigError(f"a standard checkpoint needs the towers that its config names: leave vision out. {remedy}")
+
+
 def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
     """Enough to tell that a rerun, or another process, reads the same source."""
     config = content_digest(Checkpoint("", {}), checkpoint.config and checkpoint.config.raw)
@@ -235,10 +251,3 @@ def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
         for name, file in zip(checkpoint.filenames, checkpoint.files, strict=True)
     }
     return {"name": checkpoint.name, "config": config, "revision": checkpoint.revision, "files": files}
-
-
-def _check_apart(checkpoint: Checkpoint, out: Path) -> None:
-    paths = [Path(file.path) for file in checkpoint.files if isinstance(file, LocalFile)]
-    folders = {parent for path in paths for parent in (path.parent, path.resolve().parent)}
-    if out.is_dir() and any(folder.samefile(out) for folder in folders):
-        raise ConfigError(f"{out} holds the source itself, which is never overwritten: choose another folder")

@@ -2,22 +2,21 @@
 
 import difflib
 import hashlib
-import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, cycle, islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from weightlib.checkpoint import ConfigSource, ModelConfig, open_folder
-from weightlib.checkpoint.config import to_model_config
-from weightlib.checkpoint.safetensors_file import DTYPES
-from weightlib.errors import ConfigError, did_you_mean
+from weightlib.checkpoint.config import text_section, to_model_config
+from weightlib.errors import ConfigError
 from weightlib.loading.manifest import CHECKSUMS, Job
+from weightlib.options import LoadConfig
 from weightlib.runtime.host import usable_cpus
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.workers import run_in_threads
@@ -26,6 +25,7 @@ from weightlib.tools.declared import Declared, declared_tensors, family_of
 from weightlib.tools.output import OutputFolder
 from weightlib.tools.settings import merged, read_settings
 from weightlib.tools.tensorfile import Spec, header, index_of, standard_files, to_json
+from weightlib.weights.contents import is_ordinary_float
 
 #: Each run of this many elements has a generator of its own, so threads cannot change the values.
 _PIECE = 1 << 18
@@ -36,17 +36,12 @@ _DEVIATIONS: dict[str, Callable[[int, int], float]] = {
     "xavier": lambda fan_in, fan_out: math.sqrt(2 / (fan_in + fan_out)),
     "kaiming": lambda fan_in, fan_out: math.sqrt(2 / fan_in),
 }
-_FLOATS = {
-    str(dtype).removeprefix("torch."): dtype
-    for code, dtype in DTYPES.items()
-    if dtype.is_floating_point and code not in ("F4", "F8_E8M0")
-} | {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp64": torch.float64}
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Synthesized:
+    """What `synth` wrote, or would write. `files` are the weights files."""
+
     path: str
     model_type: str | None
     dtype: str
@@ -77,6 +72,7 @@ def synth(
     shards: int | None = None,
     shard_size: int | str | None = None,
     threads: int | None = None,
+    text_only: bool = False,
     sparse: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
@@ -85,19 +81,22 @@ def synth(
     """Write a random checkpoint for the config `like`, with the keys in `model` laid over it.
 
     `like` is a JSON or YAML file, a model's folder or Hub id, or a mapping. With `sparse`, the data is zeros
-    that take no disk space, so that a model of any size can be planned.
+    that take no disk space, so that a model of any size can be planned. A multimodal config needs `text_only`,
+    which writes its language model as a model of its own.
     """
     if init not in _DEVIATIONS:
         raise ConfigError(f"init={init!r} is not one of {', '.join(_DEVIATIONS)}")
-    if seed < 0 or (threads is not None and threads < 1):
-        raise ConfigError(f"seed={seed}, threads={threads}: the seed starts at 0, and the threads at 1")
-    raw = _model_config(like, model or {})
+    for name, value, least in (("seed", seed, 0), ("threads", threads, 1), ("shards", shards, 1)):
+        if not (isinstance(value, int) and value >= least) and (value is not None or name == "seed"):
+            raise ConfigError(f"{name}={value!r}: give a whole number from {least}")
+    raw = _changed(_language_model(_read_config(like), text_only), model or {})
     family = family_of(to_model_config(raw))
-    chosen = _float_dtype(dtype or family.config.dtype or torch.bfloat16)
+    if family.is_wrapped:
+        raise ConfigError(f"the config of {raw.get('model_type')} names a tower: pass its language model's alone")
+    stated = family.config.dtype
+    chosen = _float_dtype(dtype or (stated if stated and is_ordinary_float(stated) else torch.bfloat16))
     dtype_name = str(chosen).removeprefix("torch.")
-    # transformers cannot build a model in 8-bit floats.
-    stated = dtype_name if chosen.itemsize > 1 else "bfloat16"
-    raw = restated(raw, {"dtype": stated, "torch_dtype": stated}, unpacked=True) | {"dtype": stated}
+    raw = restated(raw, {"torch_dtype": dtype_name}, unpacked=True) | {"dtype": dtype_name}
 
     tensors = {tensor.name: tensor for tensor in declared_tensors(family)}
     kept = chosen if chosen.itemsize > 4 else torch.float32
@@ -109,6 +108,8 @@ def synth(
         options = {"dtype": dtype_name, "init": init, "seed": seed, "sparse": sparse}
         source = {"sha256": hashlib.sha256(b"".join(small.values())).hexdigest()}
         folder = OutputFolder(out, Job(tool="synth", source=source, options=options), [*files, *small])
+        if isinstance(like, str | os.PathLike):
+            folder.check_apart([like if _is_file(like) else os.path.join(like, "config.json")])
         folder.claim(overwrite)
         with progress_bar(lambda: nbytes, progress, "Writing") as bar:
             values = _Values(tensors, _DEVIATIONS[init], seed, threads or usable_cpus(), bar)
@@ -167,31 +168,50 @@ class _Values:
         target.view(dtype).copy_(torch.from_numpy(values))
 
 
-def _model_config(like: ConfigSource | None, changes: Mapping[str, Any]) -> dict[str, Any]:
+def _is_file(like: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(os.path.expanduser(like)) or str(like).endswith((".yaml", ".yml"))
+
+
+def _read_config(like: ConfigSource | None) -> dict[str, Any]:
     if like is None:
         raw: dict[str, Any] | None = {"model_type": "llama"}
     elif not isinstance(like, str | os.PathLike):
         config = to_model_config(like)
         raw = config.raw or config.model_dump(exclude={"raw", "dtype", "text_model_type"}, exclude_none=True)
-    elif os.path.isfile(os.path.expanduser(like)) or str(like).endswith((".yaml", ".yml")):
+    elif _is_file(like):
         raw = read_settings(like)
     else:
         folder, filename = open_folder(like, None)
         raw = folder.read_json(filename or "config.json")
         if raw is None:
             raise ConfigError(f"{folder.name} has no config.json: pass a model's config or folder")
-    raw = _text_model(raw or {})
-    return merged(raw, {_spelling(raw, key): value for key, value in changes.items()})
+    return raw or {}
 
 
-def _text_model(raw: dict[str, Any]) -> dict[str, Any]:
-    """No family declares a tower's tensors, so a multimodal config gives its language model."""
-    text = raw.get("text_config")
-    if not isinstance(text, Mapping):
+def _language_model(raw: dict[str, Any], text_only: bool) -> dict[str, Any]:
+    text = text_section(raw)
+    if text is raw:
         return raw
-    log.warning("writing only the language model of %s, since towers are not declared", raw.get("model_type"))
+    if not text_only:
+        raise ConfigError(
+            f"{raw.get('model_type')} is multimodal, and no family declares a tower's shapes: "
+            "pass text_only (--text-only) to write its language model alone"
+        )
     shared = {key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in raw}
-    return {"model_type": raw.get("model_type"), **shared, **{k: v for k, v in text.items() if v is not None}}
+    defaults = family_of(to_model_config(raw)).nested_defaults
+    own = {key: value for key, value in text.items() if value is not None or key not in shared}
+    return {"model_type": raw.get("model_type"), **defaults, **shared, **own}
+
+
+def _changed(raw: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    changed = merged(raw, {_spelling(raw, key): value for key, value in changes.items()})
+    before, after = (ModelConfig.from_dict(config).num_hidden_layers for config in (raw, changed))
+    if before and after:
+        # transformers refuses a list that has no entry for each layer.
+        for key, value in raw.items():
+            if key.endswith("layer_types") and key not in changes and isinstance(value, list) and len(value) == before:
+                changed[key] = list(islice(cycle(value), after))
+    return changed
 
 
 def _spelling(raw: Mapping[str, Any], key: str) -> str:
@@ -215,7 +235,8 @@ def _size_named(key: str) -> str | None:
 
 
 def _float_dtype(dtype: torch.dtype | str) -> torch.dtype:
-    name = str(dtype).lower().removeprefix("torch.")
-    if name not in _FLOATS:
-        raise ConfigError(f"dtype {name!r}{did_you_mean(name, _FLOATS)} is not one of {', '.join(_FLOATS)}")
-    return _FLOATS[name]
+    if "float8" in str(dtype) or "fp8" in str(dtype):
+        raise ConfigError(
+            f"dtype {dtype}: 8-bit weights need scales. Write bfloat16, then run shard with quantize='fp8_channel'"
+        )
+    return LoadConfig(dtype=dtype).dtype or torch.bfloat16

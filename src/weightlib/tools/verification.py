@@ -25,6 +25,8 @@ _SETTINGS = ("config.json", "params.json", "adapter_config.json")
 
 @dataclass(frozen=True)
 class Verified:
+    """What `verify` found, and how many tensors and bytes it read."""
+
     source: str
     #: True if `problems` is empty.
     ok: bool
@@ -54,8 +56,8 @@ def verify(
     there, provided that nothing is wrong.
     """
     started = time.perf_counter()
-    if max_abs is not None and not max_abs > 0:
-        raise ConfigError(f"max_abs={max_abs}: give a positive number")
+    if max_abs is not None and not (isinstance(max_abs, int | float) and max_abs > 0):
+        raise ConfigError(f"max_abs={max_abs!r}: give a positive number")
     problems = Problems()
     opened, name, is_whole_folder = _open(source, revision, problems)
     folder, checkpoint = opened.folder, opened.checkpoint
