@@ -146,6 +146,12 @@ def test_a_single_declaration(llama, process_fun):
     assert_close(found, {"q": expected * (3 if process_fun else 1)})
 
 
+def test_adapters_as_the_keys_of_their_weights(llama):
+    factors = pair(Q, (32, 32))
+    found = wl.load(llama.folder, lora={in_memory(factors, 3): 0.5})
+    assert_same(found, wl.load(llama.folder, lora=in_memory(factors, 1.5)))
+
+
 def test_a_plugin_adds_a_variant(llama):
     class Negated(wl.LoraWeight):
         peft_types = ("LORA",)

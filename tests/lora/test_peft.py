@@ -64,6 +64,14 @@ def test_variants_match_pefts_unmerged_forward(saved, tmp_path, variant, is_tied
     assert_forward_matches(adapted, folder, lora=tmp_path, tp_size=2, hidden_tp_size=2, bias_on_rank0=True)
 
 
+def test_a_scaled_embedding(saved, tmp_path):
+    model, folder = saved("gemma2")
+    adapted = train(model, tmp_path, target_modules=["embed_tokens", "lm_head"]).get_base_model()
+    # The forward pass looks for the scale on the wrapper.
+    adapted.get_input_embeddings().scalar_embed_scale = model.get_input_embeddings().scalar_embed_scale
+    assert_forward_matches(adapted, folder, lora=tmp_path, tp_size=2)
+
+
 def test_an_adapter_of_tokens_alone(saved, tmp_path):
     model, folder = saved("qwen2")
     adapted = train(model, tmp_path, config=TrainableTokensConfig(token_indices=[65, 0, 7]))

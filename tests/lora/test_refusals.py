@@ -42,6 +42,10 @@ FAULTS = {
     "half a vocabulary": ({"model.embed_tokens.weight": torch.ones(70, 32)}, {}, r"66 to 70.*lm_head\.weight"),
     "a token outside": (TOKENS, {"trainable_token_indices": [1, 66]}, "token 66"),
     "too few tokens": (TOKENS, {"trainable_token_indices": [1]}, r"call for \[1, 32\]"),
+    "lost tokens": (GOOD, {"trainable_token_indices": [1]}, "no trainable_tokens_delta"),
+    "a lost head": (GOOD, {"modules_to_save": ["lm_head"]}, "no tensors for lm_head"),
+    "lost norms": (GOOD, {"modules_to_save": ["input_layernorm"]}, "no tensors for input_layernorm"),
+    "lost factors": ({"lm_head.weight": torch.ones(66, 32)}, {"target_modules": ["q_proj"]}, "no lora_A or lora_B"),
     "no alpha": (GOOD, {"lora_alpha": None}, "no lora_alpha"),
     "rank 0": (GOOD, {"r": 0}, "r=0"),
     "a bad alpha": (GOOD, {"alpha_pattern": {"q_proj": "high"}}, "alpha_pattern"),
@@ -78,7 +82,20 @@ def test_unknown_options_that_are_unset_are_fine(llama):
     assert wl.plan(llama.folder, lora=in_memory(GOOD, one=None, two=False, three={}, four=[])).names
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"unsloth_training_method": "qlora", "unsloth_load_in_4bit": True},
+        {"model_type": "llama", "transformers_version": "4.51.0"},
+        {"modules_to_save": ["classifier", "score"]},
+    ],
+    ids=str,
+)
+def test_labels_and_heads_that_the_model_lacks_are_fine(llama, config):
+    assert wl.plan(llama.folder, lora=in_memory(GOOD, **config)).names
+
+
+@pytest.mark.parametrize("value", [float("nan"), -float("inf"), float("inf")])
 @pytest.mark.parametrize("factor", [A, B])
 def test_a_factor_that_is_not_finite(llama, factor, value):
     tensors = GOOD | {factor: GOOD[factor].clone()}
@@ -93,6 +110,12 @@ def test_a_merge_that_overflows_its_dtype(tmp_path):
     save_llama(tmp_path, torch.float16)
     with pytest.raises(wl.WeightlibError, match=r"q_proj.*overflows"):
         wl.load(tmp_path, lora=in_memory(GOOD, 1e6))
+
+
+@pytest.mark.parametrize(("size", "weight"), [(1e25, 1), (-1e25, 1), (1, 1e300), (0, 1e300)])
+def test_a_merge_that_overflows_its_accumulator(llama, size, weight):
+    with pytest.raises(wl.AdapterError, match=f"{Q} that overflow float32"):
+        wl.load(llama.folder, lora=in_memory({key: size * t.abs() for key, t in GOOD.items()}, weight))
 
 
 def test_a_pattern_that_matches_nothing_warns(llama):

@@ -13,7 +13,7 @@ from weightlib.errors import AdapterError, ConfigError, Problems
 from weightlib.plugins import load_plugins
 from weightlib.weights.adapter_config import AdapterConfig
 from weightlib.weights.adapter_index import OpenAdapter
-from weightlib.weights.lora import LoraWeight
+from weightlib.weights.lora import LoraWeight, implements
 from weightlib.weights.module import Leaf, Variant, subclasses
 
 _CONFIG = "adapter_config.json"
@@ -62,7 +62,7 @@ def listed(lora: object) -> list[Adapter]:
     if lora is None:
         return []
     if isinstance(lora, Mapping) and lora and all(isinstance(weight, Real) for weight in lora.values()):
-        return [Adapter(source, weight) for source, weight in lora.items()]
+        return [as_adapter(pair) for pair in lora.items()]
     if isinstance(lora, list | tuple) and not _is_pair(lora):
         return [as_adapter(item) for item in lora]
     return [as_adapter(lora)]
@@ -120,7 +120,7 @@ def _read_config(adapter: Adapter, files: Checkpoint) -> AdapterConfig:
 def _check_implemented(config: AdapterConfig) -> None:
     load_plugins()
     remedy = "Merge the adapter with PEFT, or add a variant by subclassing LoraWeight"
-    if any(variant.implements(config) for variant in subclasses(LoraWeight)):
+    if any(implements(variant, config) for variant in subclasses(LoraWeight)):
         return
     variants = [v for v in subclasses(LoraWeight) if config.peft_type.upper() in v.peft_types]
     if not variants:

@@ -18,6 +18,8 @@ _INERT = frozenset(
         *("modules_to_tie", "target_modules_to_tie", "bias", "lora_dropout", "init_weights"),
         *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
         *("megatron_core", "merge_weights", "qalora_group_size", "runtime_config"),
+        # Labels that other trainers and converters add.
+        *("model_type", "transformers_version", "unsloth_load_in_4bit", "unsloth_training_method"),
     }
 )
 #: Initializations that leave the base as it is. PiSSA, OLoRA, CorDA, LoftQ and their like change it.
@@ -54,14 +56,17 @@ class AdapterConfig(BaseModel):
     where: str
     #: The options that are set and may change the arithmetic. A variant must implement exactly these.
     special: dict[str, Any]
+    #: Whether it lists `target_modules`. Which they are, the tensors show.
+    has_targets: bool = Field(default=False, exclude=True)
 
     @classmethod
     def read(cls, raw: Mapping[str, Any], where: str) -> "AdapterConfig":
         given = {key: getattr(value, "value", value) for key, value in raw.items() if value is not None}
-        shared = cls.model_fields.keys() - {"where", "special"}
-        special = {str(key): value for key, value in given.items() if value and key not in shared and key not in _INERT}
+        shared = cls.model_fields.keys() - {"where", "special", "has_targets"}
+        special = {str(key): value for key, value in given.items() if key not in shared and key not in _INERT and value}
+        options = {key: given[key] for key in shared & given.keys()}
         try:
-            config = cls(where=where, special=special, **{key: given[key] for key in shared & given.keys()})
+            config = cls(where=where, special=special, has_targets=bool(given.get("target_modules")), **options)
         except ValidationError as error:
             faults = {fault["loc"][0]: fault["msg"] for fault in error.errors()}
             raise AdapterError(
@@ -94,9 +99,9 @@ class AdapterConfig(BaseModel):
                     stacklevel=2,
                 )
 
-    def is_saved_whole(self, parameter: str) -> bool:
-        """Whether `modules_to_save` names the parameter's module, or one above it."""
-        return any(f"{module}." in parameter for module in self.modules_to_save)
+    def saved_as(self, parameter: str) -> set[str]:
+        """The `modules_to_save` that name the parameter's module, or one above it."""
+        return {module for module in self.modules_to_save if f"{module}." in parameter}
 
     def tokens_of(self, module: str) -> list[int]:
         """The token ids whose rows the adapter holds for an embedding or a head."""

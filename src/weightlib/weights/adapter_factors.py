@@ -19,6 +19,7 @@ from weightlib.weights.adapter_targets import Target
 _ORIENTS_EXPERTS = (0, 19, 1)
 #: Models whose experts are [in, out] without saying so, which newer versions take for [out, in].
 _UNMARKED_TRANSPOSED = ("llama4", "llama4_text")
+_LARGEST_UPDATE = torch.finfo(torch.float32).max
 
 
 class Update(NamedTuple):
@@ -50,7 +51,7 @@ class Update(NamedTuple):
 
     def added(self, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor, weight: float = 1.0) -> torch.Tensor:
         """`tile + weight * scale * b @ a`, in at least float32."""
-        check_finite(self.target, b, a)
+        check_fits(self.target, weight * self.scale, b, a)
         total = tile.to(accumulator(tile.dtype), copy=True)
         if not a.dtype == b.dtype == total.dtype:
             a, b = a.to(total.dtype), b.to(total.dtype)
@@ -70,6 +71,20 @@ def check_finite(target: Target, *tensors: torch.Tensor) -> None:
                 f"{target.adapter.name} holds NaN or infinity for {target.entry.module}{others}. "
                 "Its training diverged or the file is damaged: use another copy"
             )
+
+
+def check_fits(target: Target, scale: float, *factors: torch.Tensor) -> None:
+    """Refuse factors whose scaled product may not be finite, which is far cheaper than testing the product."""
+    bound = max(abs(scale), 1.0) * target.entry.rank
+    for factor in factors:
+        low, high = factor.aminmax()
+        bound *= max(high.item(), -low.item(), 1.0)  # NaN, being first, wins.
+    if not bound < _LARGEST_UPDATE:
+        check_finite(target, *factors)
+        raise AdapterError(
+            f"{target.adapter.name} has factors for {target.entry.module} that overflow float32 at a scale of "
+            f"{scale:g}. Check lora_alpha, the adapter's weight, and that its training did not diverge"
+        )
 
 
 def update_of(target: Target, whole: Shape) -> Update:

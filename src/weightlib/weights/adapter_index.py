@@ -46,6 +46,11 @@ class OpenAdapter:
         patterns = {key: [*map(list, getattr(self.config, key).items())] for key in ("rank_pattern", "alpha_pattern")}
         return self.config.model_dump(mode="json", exclude={"where"}) | patterns
 
+    @cached_property
+    def unsaved(self) -> set[str]:
+        """The `modules_to_save` that it has no tensor for. PEFT also lists heads that the model does not have."""
+        return set(self.config.modules_to_save).difference(*(self.config.saved_as(e.name) for e in self.entries))
+
     def model_config(self, config: ModelConfig | None) -> ModelConfig | None:
         """The base's config, with the vocabulary of the embedding that the adapter brings."""
         if config is None:

@@ -60,6 +60,7 @@ def read_entries(files: Checkpoint, config: AdapterConfig) -> list[Entry]:
         with problems.collect():
             _check_factors(entry, config, files.name)
     problems.raise_any()
+    _check_trained(list(entries.values()), config, files.name)
     config.warn_of_idle_patterns([entry.module for entry in entries.values() if entry.rank])
     return list(entries.values())
 
@@ -91,7 +92,7 @@ def _parts(files: Checkpoint, config: AdapterConfig) -> Iterator[tuple[str, str,
         if unmarked != name and unmarked in present:
             continue  # PEFT saves a resized embedding a second time, and reads only the unmarked one.
         parameter = _WRAPPERS.sub("", unmarked)
-        is_saved = unmarked != name or (parameter == name and config.is_saved_whole(name))
+        is_saved = unmarked != name or (parameter == name and bool(config.saved_as(name)))
         yield parameter, parameter.rpartition(".")[0], SAVED if is_saved else BASE, tensor
 
 
@@ -113,6 +114,21 @@ def _targeted_parameters(module: str, depths: set[int], config: AdapterConfig) -
             "or merge the adapter with PEFT"
         )
     return [name for name in _EXPERT_PARAMETERS if name in names] or list(names)
+
+
+def _check_trained(entries: list[Entry], config: AdapterConfig, adapter: str) -> None:
+    """A save that went wrong can leave out what was trained, and keep only copies of the base's embeddings."""
+    parts = {part for entry in entries for part in entry.parts}
+    if config.has_targets and parts == {BASE} and not any(entry.name.endswith("bias") for entry in entries):
+        raise AdapterError(
+            f"{adapter} has no {A} or {B}, though its config lists target_modules. Save the adapter again, "
+            "from the model without its compiled or sharded wrapper"
+        )
+    if (config.trainable_token_indices or config.token_indices) and TOKENS not in parts:
+        raise AdapterError(
+            f"{adapter} has no {TOKENS}, though its config lists trainable tokens. "
+            "Save the adapter again, or remove the token indices from its config"
+        )
 
 
 def _check_factors(entry: Entry, config: AdapterConfig, adapter: str) -> None:

@@ -27,7 +27,10 @@ def read_replaced(base: Leaf, stored: StoredModule, adapters: Sequence[OpenAdapt
     for adapter in adapters:
         targets, tied = find_targets(adapter, stored, base.declaration), tied_target(adapter, stored)
         with adapter.reporting(target.entries for target in targets):
-            for target, part in replacements(targets, tied):
+            replaced = replacements(targets, tied)
+            if adapter.unsaved and not replaced:
+                _check_not_lost(adapter, stored)
+            for target, part in replaced:
                 value = _replacement(target, part, content)
                 (wholes if target.covers(content.shape) else blocks).append((target, value))
         own = [target for target in targets if TOKENS in target.entry.parts]
@@ -78,6 +81,14 @@ def unpacked(content: Plain | Packed, target: Target) -> Plain:
         "a small change would round away. Pass dequantize=True to get ordinary weights, pass quantize= to "
         "requantize after merging, or serve the adapter unmerged with load_lora"
     )
+
+
+def _check_not_lost(adapter: OpenAdapter, stored: StoredModule) -> None:
+    if lost := adapter.unsaved & adapter.config.saved_as(stored.template):
+        raise AdapterError(
+            f"{adapter.name} has no tensors for {min(lost)}, though its modules_to_save says that it was trained. "
+            "Save the adapter again; or, to use the base's values, remove it from modules_to_save"
+        )
 
 
 def _before_resizing(stored: StoredModule, adapters: Sequence[OpenAdapter]) -> StoredModule:

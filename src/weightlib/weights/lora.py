@@ -9,7 +9,7 @@ from weightlib.planning.geometry import elementwise
 from weightlib.planning.lazy import Lazy, Shape
 from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.weights.adapter_config import AdapterConfig
-from weightlib.weights.adapter_factors import Update, accumulator, check_finite, update_of
+from weightlib.weights.adapter_factors import Update, accumulator, check_fits, update_of
 from weightlib.weights.adapter_index import OpenAdapter
 from weightlib.weights.adapter_keys import B_BIAS, A
 from weightlib.weights.adapter_replacements import HEAD, read_replaced, unpacked
@@ -31,15 +31,12 @@ class LoraWeight(Variant):
     #: The options of adapter_config.json that select it. It serves adapters that set all of these and no other.
     options: ClassVar[tuple[str, ...]] = ()
 
+    #: The adapter. A variant reads its `weight`, and the values of its `options` in `config.special`.
     quant: OpenAdapter
 
     @classmethod
-    def implements(cls, config: AdapterConfig) -> bool:
-        return config.peft_type.upper() in cls.peft_types and config.special.keys() == set(cls.options)
-
-    @classmethod
     def support(cls, quant: Any, info: Leaf) -> bool:
-        return isinstance(quant, OpenAdapter) and cls.implements(quant.config)
+        return isinstance(quant, OpenAdapter) and implements(cls, quant.config)
 
     def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
         """`values` with `update` applied, in at least float32. `original` is the same block before any update."""
@@ -82,6 +79,10 @@ class LoraWeight(Variant):
         return read_replaced(self.info, stored, self.quant.peers)
 
 
+def implements(variant: type[LoraWeight], config: AdapterConfig) -> bool:
+    return config.peft_type.upper() in variant.peft_types and config.special.keys() == set(variant.options)
+
+
 def factor_targets(adapter: OpenAdapter, stored: StoredModule, declaration: AtomicWeight) -> list[Target]:
     """The blocks of `stored` that the adapter has factors for."""
     targets = [target for target in find_targets(adapter, stored, declaration) if A in target.entry.parts]
@@ -110,7 +111,7 @@ def _with_bias(values: Lazy, bias: Lazy, target: Target) -> Lazy:
     scale, dtype = target.adapter.weight * target.entry.scale, accumulator(values.dtype)
 
     def add(_: Box, base: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
-        check_finite(target, change)
+        check_fits(target, scale, change)
         return torch.add(base.to(dtype), change.to(dtype), alpha=scale)
 
     geometry = elementwise(len(values.shape))
