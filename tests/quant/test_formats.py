@@ -6,6 +6,7 @@ import pytest
 import torch
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import preset_name_to_scheme
+from transformers import FbgemmFp8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
@@ -86,6 +87,24 @@ def test_static_fp8_equals_transformers_and_passes_cache_scales_through(names, p
     inputs = torch.stack([stored[f"{ATTENTION}.{part}_proj.{names[1]}"] for part in "qkv"])
     assert torch.equal(weights[f"{ATTENTION}.qkv_proj.{names[1]}"], inputs)
     assert torch.equal(weights[f"{ATTENTION}.v_scale"], torch.tensor(0.7))
+
+
+def test_fbgemm_is_fp8_by_channel():
+    stored, values = compress_all(tiny.llama_tensors(LLAMA), lambda module: "mlp" in module and SCHEMES["fp8_channel"])
+    quant = FbgemmFp8Config(modules_to_not_convert=["lm_head"]).to_dict()
+    weights = assert_same_values(checkpoint(stored, LLAMA, quant), checkpoint(values, LLAMA), **SECOND_RANK)
+    assert weights.quant[DOWN].params["activation_scale_ub"] == 1200
+
+
+@pytest.mark.parametrize("scheme", ["int4_group32", "fp8_channel", "int8_channel"])
+@pytest.mark.parametrize("ignore", [[], ["re:.*attn"], ["re:.*mlp"], [DOWN], ["Linear"]], ids=str)
+def test_tensors_decide_whatever_the_ignore_list_says(scheme, ignore):
+    stored, values = compress_all(tiny.llama_tensors(LLAMA), lambda module: "mlp" in module and SCHEMES[scheme])
+    quant = config_of((["Linear"], SCHEMES[scheme]), ignore=ignore, transform_config={"config_groups": {}})
+    assert_same_values(checkpoint(stored, LLAMA, quant), checkpoint(values, LLAMA), **SECOND_RANK)
+    del stored[f"{DOWN}.weight_scale"]
+    with pytest.raises(wl.CheckpointError, match=r"down_proj\.weight_scale is missing"):
+        wl.plan(checkpoint(stored, LLAMA, quant))
 
 
 def test_mxfp8_equals_compressed_tensors():
@@ -199,7 +218,7 @@ def test_gptq_settings_may_differ_by_module():
     floats = [wl.load(sample(f"quant/{name}"), dequantize=True) for name in ("gptq-int2", "gptq-int8-rows")]
     stored = {key: (eight if "mlp" in key else two)[key] for key in two}
     values = {key: floats["mlp" in key][key] for key in floats[0]}
-    dynamic = {r"+:.*\.mlp\.": {"bits": 8, "group_size": -1}, ".*mlp": {"bits": 4}, "-:.*router": {}}
+    dynamic = {r"+:.*\.mlp\.": {"bits": 8, "group_size": -1}, ".*mlp": {"bits": 4}, "-:.*router": {}, "-:lm": False}
     packed = checkpoint(stored, config, config["quantization_config"] | {"dynamic": dynamic})
     tiny.assert_same(wl.load(packed, dequantize=True), values)
 
@@ -224,6 +243,18 @@ def test_old_gptq_files_have_zero_biases_no_index_and_a_side_config(tmp_path):
             {"quant_method": "gptq", "bits": 3, "group_size": 32},
             "quantize_config.json",
             {"format": "gptq_v2"},
+        ),
+        (
+            "gptq-v2-int3",
+            {"quant_method": "GPTQ", "bits": 3, "group_size": 32},
+            "quantize_config.json",
+            {"format": "gptq_v2"},
+        ),
+        (
+            "gptq-v2-int3",
+            {"quant_method": "gptq", "bits": 3, "group_size": 32, "checkpoint_format": None},
+            "quantize_config.json",
+            {"checkpoint_format": "gptq_v2"},
         ),
         ("awq-gemm-int4-small", None, "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
         ("modelopt-nvfp4", None, "hf_quant_config.json", None),

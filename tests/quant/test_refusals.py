@@ -96,6 +96,18 @@ def test_settings_that_are_unsupported_or_do_not_fit(name, settings, message):
         wl.plan(changed(name, **settings))
 
 
+def test_nvfp4_scales_as_bytes_are_not_taken_for_exponents():
+    name, key = "quant/ct-nvfp4-small", f"{O_PROJ}.weight_scale"
+    with pytest.raises(wl.QuantError, match=f"{key} is stored as torch.uint8"):
+        wl.plan(changed(name, {key: parts_of(name)[0][key].view(torch.uint8)}))
+
+
+def test_float_weights_beside_their_scales():
+    name, key = "quant/ct-fp8-static-mixtral-small", f"{O_PROJ}.weight"
+    with pytest.raises(wl.QuantError, match=f"{key} .*save_compressed=True"):
+        wl.plan(changed(name, {key: parts_of(name)[0][key].bfloat16()}))
+
+
 @pytest.mark.parametrize("dequantize", [False, True])
 def test_faults_that_only_the_data_shows(dequantize):
     name, index = "quant/gptq-int4-descact-small", f"{O_PROJ}.g_idx"

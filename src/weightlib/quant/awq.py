@@ -7,7 +7,8 @@ import torch
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, Shape, StoredModule
+from weightlib.planning.lazy import Shape
+from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.common import GroupSize, Parts, Unused
 
 #: Where each of a word's eight outputs begins.

@@ -9,8 +9,9 @@ from pydantic import AfterValidator, StrictBool
 from weightlib.checkpoint.patterns import matches
 from weightlib.errors import QuantError
 from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
-from weightlib.quant.common import Unused, by_name, is_packed, scalars
+from weightlib.quant.common import by_name, is_packed, scalars
 from weightlib.quant.scheme import Scheme
+from weightlib.weights.contents import is_ordinary_float
 
 _ORIGIN = "the compressed-tensors quantization_config"
 _Format = Literal[
@@ -29,6 +30,11 @@ _Format = Literal[
 def _stored_dense(config: dict[str, Any] | None) -> None:
     if config and config.get("format") != "dense":
         raise ValueError("sparse storage is not implemented")
+
+
+def _untransformed(config: dict[str, Any] | None) -> None:
+    if config and any(config.values()):
+        raise ValueError("transforms change the arithmetic in a way that is not implemented")
 
 
 class Activations(Settings):
@@ -57,7 +63,7 @@ class CompressedSettings(Settings):
     config_groups: dict[str, Group] | None = None
     format: _Format | None = None
     sparsity_config: Annotated[dict[str, Any] | None, AfterValidator(_stored_dense)] = None
-    transform_config: Unused = None
+    transform_config: Annotated[dict[str, Any] | None, AfterValidator(_untransformed)] = None
 
     def group_of(self, module: str) -> Group | None:
         """As in compressed-tensors: an exact name beats a pattern, which beats a class name."""
@@ -76,6 +82,12 @@ class CompressedTensors(QuantWeight):
     def format(self, stored: StoredModule) -> QuantFormat | None:
         if not is_packed(stored, "weight_packed", "weight_scale"):
             return None
+        weight = stored.header()
+        if weight and is_ordinary_float(weight.dtype):
+            raise QuantError(
+                f"{stored.label()} is stored as {weight.dtype} beside a weight_scale, so it was not compressed, "
+                "or has been cast since. Save the model with save_compressed=True"
+            )
         groups = [group for group in (self.settings.config_groups or {}).values() if group.weights]
         # Targets name the modules of a running model, which a checkpoint may spell otherwise.
         group: Group | None = groups[0] if len(groups) == 1 else by_name(stored, self.settings.group_of)

@@ -5,8 +5,10 @@ from math import prod
 from typing import Any, Literal
 
 import torch
+from pydantic import FiniteFloat
 
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, Shape, StoredModule
+from weightlib.planning.lazy import Shape
+from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import EXPONENTS, FP8, widen, widen_scales
 from weightlib.quant.common import Parts, Size, is_packed, scalars
 from weightlib.weights.contents import FLOATS
@@ -17,10 +19,12 @@ class Fp8Settings(Settings):
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     scale_fmt: Literal["float", "ue8m0"] | None = None
     expert_dtype: Literal["fp8"] | None = None
+    #: FBGEMM's limit on the activations that set a dynamic scale.
+    activation_scale_ub: FiniteFloat | None = None
 
 
 class Fp8(QuantWeight):
-    methods = ("fp8",)
+    methods = ("fp8", "fbgemm_fp8")
     schema = Fp8Settings
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
@@ -36,6 +40,7 @@ class Fp8(QuantWeight):
             "activation_scheme": activations,
             "scale_fmt": self.settings.scale_fmt or "float",
             "scale_name": scale,
+            **self.settings.model_dump(include={"activation_scale_ub"}, exclude_none=True),
         }
         input_scale = "activation_scale" if stored.has("activation_scale") else "input_scale"
         return _format(params, scalars(stored, [input_scale] if activations == "static" else [], [input_scale]))

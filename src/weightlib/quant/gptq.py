@@ -8,19 +8,8 @@ from pydantic import StrictBool, model_validator
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.checkpoint.patterns import matches
-from weightlib.quant import (
-    IN,
-    OUT,
-    Along,
-    Component,
-    Grid,
-    QuantFormat,
-    QuantWeight,
-    Settings,
-    Shape,
-    StoredModule,
-    unpack,
-)
+from weightlib.planning.lazy import Shape
+from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule, unpack
 from weightlib.quant.codes import in_words
 from weightlib.quant.common import GroupSize, Parts, Unused, by_name, group_index, scale_by_index
 
@@ -39,7 +28,7 @@ class GptqSettings(Settings):
     rotation: Unused = None
     adapter: Unused = None
     #: Other settings for the modules that a pattern matches. The first match wins.
-    dynamic: dict[str, dict[str, Any] | None] | None = None
+    dynamic: dict[str, dict[str, Any] | Literal[False] | None] | None = None
 
     @model_validator(mode="after")
     def _one_version(self) -> Self:
@@ -62,12 +51,14 @@ class Gptq(QuantWeight):
 
     @classmethod
     def complete_config(cls, stated: Mapping[str, Any] | None, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
-        if stated and (stated.get("quant_method") != "gptq" or _VERSION_KEYS & stated.keys()):
+        given = {key: value for key, value in (stated or {}).items() if value is not None}
+        method = given.get("quant_method", "gptq")
+        if not isinstance(method, str) or method.lower() != "gptq" or _VERSION_KEYS & given.keys():
             return stated
         beside = checkpoint.read_json("quantize_config.json")
         if not beside or not any(name.endswith("qweight") for name in checkpoint):
             return stated
-        return {"quant_method": "gptq", **beside, **(stated or {})}
+        return {"quant_method": "gptq", **beside, **given}
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
         if not (stored.has("qweight") or stored.has("qzeros")):

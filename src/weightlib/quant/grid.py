@@ -24,21 +24,22 @@ class Grid(NamedTuple):
     def scale(self, values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor | None = None) -> torch.Tensor:
         """`(values - zeros) * scales`, in place in the float32 `values`."""
         if zeros is not None:
-            for blocks, offsets in self.paired(values, zeros.float()):
+            for blocks, offsets in paired(self, values, zeros.float()):
                 blocks.sub_(offsets)
-        for blocks, factors in self.paired(values, scales.float()):
+        for blocks, factors in paired(self, values, scales.float()):
             blocks.mul_(factors)
         return values
 
-    def paired(self, values: torch.Tensor, cells: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Views that cover `values`, each with the `cells` that broadcast over it."""
-        if self.rows and self.rows > 1:
-            cells = cells.repeat_interleave(min(self.rows, len(values)), 0)[: len(values)]
-        if self.columns is None:
-            yield values, cells
-            return
-        whole, rest = divmod(values.shape[IN], self.columns)
-        if whole:
-            yield values[:, : whole * self.columns].unflatten(1, (whole, -1)), cells[:, :whole, None]
-        if rest:
-            yield values[:, -rest:], cells[:, whole:]
+
+def paired(grid: Grid, values: torch.Tensor, cells: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Views that cover `values`, each with the `cells` that broadcast over it."""
+    if grid.rows and grid.rows > 1:
+        cells = cells.repeat_interleave(min(grid.rows, len(values)), 0)[: len(values)]
+    if grid.columns is None:
+        yield values, cells
+        return
+    whole, rest = divmod(values.shape[IN], grid.columns)
+    if whole:
+        yield values[:, : whole * grid.columns].unflatten(1, (whole, -1)), cells[:, :whole, None]
+    if rest:
+        yield values[:, -rest:], cells[:, whole:]

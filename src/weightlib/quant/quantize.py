@@ -12,6 +12,7 @@ from weightlib.errors import QuantError, ReadError
 from weightlib.planning.geometry import cell_shape, elementwise
 from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.quant import IN, OUT, Grid, StoredModule
+from weightlib.quant.grid import paired
 from weightlib.quant.scheme import Scheme
 from weightlib.weights.contents import Packed, Plain, is_ordinary_float
 from weightlib.weights.module import Leaf
@@ -101,7 +102,7 @@ def _quantize(scheme: Scheme, name: str, _: Box, values: torch.Tensor) -> tuple[
     codes = torch.empty_like(values, dtype=torch.float8_e4m3fn if is_float else torch.int8)
     for slab, target in zip(values.split(height), codes.split(height), strict=True):
         scaled = slab.clone()
-        for blocks, divisors in grid.paired(scaled, scales):
+        for blocks, divisors in paired(grid, scaled, scales):
             blocks.div_(divisors)
         scaled.clamp_(low, high)
         target.copy_(scaled if is_float else scaled.round_())

@@ -6,7 +6,8 @@ from typing import Annotated, Literal, Self
 import torch
 from pydantic import BeforeValidator, StrictBool, model_validator
 
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, Settings, Shape, unpack
+from weightlib.planning.lazy import Shape
+from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, Settings, unpack
 from weightlib.quant.codes import EXPONENTS, FP8, in_words, widen, widen_fp4, widen_scales
 from weightlib.quant.common import GroupSize, Parts, Size, group_index, scale_by_index
 from weightlib.weights.contents import FLOATS
@@ -66,8 +67,7 @@ class Scheme(Settings):
         bits, grid, is_fp4 = self.num_bits, self.grid, self.is_fp4
         name, weight = self._weight(in_int32)
         cells = (Along(OUT), Along(IN, grid.columns or 1, cut=False)) if scattered else grid.geometry
-        dtypes = (*FLOATS, *((*FP8, *EXPONENTS) if self.type == "float" else ()))
-        components = [weight, Component("weight_scale", cells, dtypes)]
+        components = [weight, Component("weight_scale", cells, self._scale_dtypes)]
         if zero_point == torch.int32 and in_int32 and grid.rows == 1:
             components.append(Component("weight_zero_point", (in_words(OUT, bits), cells[IN]), [torch.int32]))
         elif zero_point is not None:
@@ -107,6 +107,13 @@ class Scheme(Settings):
         }
         components += extras
         return QuantFormat("compressed-tensors", params, components, decode, keeps_axis_order=weight.name == "weight")
+
+    @property
+    def _scale_dtypes(self) -> tuple[torch.dtype, ...]:
+        if self.type == "int":
+            return FLOATS
+        # Bytes in place of NVFP4's scales would be the bits of FP8 values, not exponents.
+        return (*FLOATS, *FP8, *(() if self.kind == "tensor_group" else EXPONENTS))
 
     def _weight(self, in_int32: bool) -> tuple[str, Component]:
         if in_int32:
