@@ -21,7 +21,7 @@ def assert_read_once(counts, *folders):
     assert 0.99 * stored_bytes(*folders) <= sum(counts) <= stored_bytes(*folders)
 
 
-@pytest.mark.parametrize("quota", [None, 1001])
+@pytest.mark.parametrize("quota", [None, 3001])
 @pytest.mark.parametrize(
     ("size", "options"),
     [

@@ -5,10 +5,11 @@ import json
 import pytest
 import torch
 from peft import PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import weightlib as wl
 from tests.models.test_meta_llama import save_meta
-from tests.support.models import save_tiny
+from tests.support.models import save_tiny, tiny_config
 from tests.support.samples import sample
 from tests.support.tiny import assert_same, llama_config, llama_tensors, save
 from tests.tools.helpers import save_adapter
@@ -57,14 +58,36 @@ def test_dequantizing_drops_the_quantization_config(tmp_path):
     assert_same(assert_transformers_loads(tmp_path).state_dict(), wl.load(source, dequantize=True, dtype="float32"))
 
 
-@pytest.mark.parametrize("scheme", ["int8_channel", "fp8_channel", "int4_group32"])
-def test_quantizing_writes_a_config_that_reads_it_back(tmp_path, scheme):
-    reference = save_tiny(tmp_path / "model", "mistral", hidden_size=64, intermediate_size=96)
+@pytest.mark.parametrize(
+    ("name", "scheme"),
+    [("mistral", "int8_channel"), ("mistral", "int4_group32"), ("mixtral", "fp8_channel"), ("gpt_neox", "fp8_channel")],
+)
+def test_quantizing_writes_a_config_that_reads_it_back(tmp_path, name, scheme):
+    reference = save_tiny(tmp_path / "model", name, hidden_size=64, intermediate_size=96)
     shard(tmp_path / "model", tmp_path / "out", quantize=scheme)
     expected = wl.load(tmp_path / "model", quantize=scheme)
     assert_same(wl.load(tmp_path / "out"), expected)
     logits = assert_transformers_loads(tmp_path / "out")(TOKENS).logits
     assert torch.cosine_similarity(logits.flatten(), reference(TOKENS).logits.flatten(), dim=0) > 0.9
+
+
+def test_quantizing_leaves_a_tower_as_it_is(tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text"), vision_config=vision)
+    reference = AutoModelForCausalLM.from_config(config)
+    reference.save_pretrained(tmp_path / "model")
+    shard(tmp_path / "model", tmp_path / "out", quantize="int8_channel")
+    assert_same(wl.load(tmp_path / "out"), wl.load(tmp_path / "model", quantize="int8_channel"))
+    tower = assert_transformers_loads(tmp_path / "out").model.vision_tower
+    assert_same(tower.state_dict(), reference.model.vision_tower.state_dict())
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt_oss"])
+def test_scales_that_transformers_would_pass_over_are_refused(tmp_path, name):
+    save_tiny(tmp_path / "model", name)
+    with pytest.raises(wl.ConfigError, match="pass over its scales"):
+        shard(tmp_path / "model", tmp_path / "out", quantize="int8_channel")
+    assert shard(tmp_path / "model", tmp_path / "out", quantize="int8_channel", layout="fused").complete
 
 
 def test_any_tensors_at_all_pass_through(tmp_path):

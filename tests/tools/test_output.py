@@ -18,10 +18,9 @@ from weightlib.tools import shard, streams, synth, verify
 #: For each n, forks a writer that is killed just before its nth sync or rename, until one survives.
 KILLED_WRITERS = """
 import itertools, os, signal, sys
-import weightlib
 from weightlib.tools import shard
 
-weightlib.plan(sys.argv[1])  # Imports the families once for all writers.
+shard(sys.argv[1], f"{sys.argv[2]}-first", tp_size=2)  # Pays the costs of a first call once for all writers.
 
 def fatal(call, counter, n):
     def wrapper(*arguments):

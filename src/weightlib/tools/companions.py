@@ -55,10 +55,17 @@ def restated(raw: Mapping[str, Any], changes: Mapping[str, Any], unpacked: bool)
 
 
 def _plain_matrices(model: PlannedModel) -> list[str]:
+    """Under their stored names, and under those that transformers gives the head and the towers."""
     assert model.planner is not None
-    parts = (part for bound in model.planner.bound for experts in bound.parts for part in experts)
-    plain = (p for p in parts if isinstance(p.content, Plain) and len(p.content.shape) - p.stored.is_stack == 2)
-    return [module_of(name) for part in plain for name in part.stored.own_names() if name.endswith("weight")]
+    towers = model.family.towers if model.family else ()
+    modules = []
+    for bound in model.planner.bound:
+        for part in (part for experts in bound.parts for part in experts):
+            if isinstance(part.content, Plain) and len(part.content.shape) - part.stored.is_stack == 2:
+                names = [*part.stored.own_names(), *([bound.name] if bound.layer is None else [])]
+                modules += [module_of(name) for name in names if name.endswith("weight")]
+    used = (tower.removeprefix("model.") for tower in towers if any(name.startswith(tower) for name in modules))
+    return list(dict.fromkeys([*modules, *(rf"re:(.*\.)?{re.escape(tower)}.*" for tower in used)]))
 
 
 def _is_untied(model: PlannedModel) -> bool:

@@ -36,7 +36,7 @@ from weightlib.tools.output import OutputFolder
 from weightlib.tools.sections import DENSE, RankFile, Sections
 from weightlib.tools.streams import batches
 from weightlib.tools.tensorfile import Spec, header, in_file_order, index_of, standard_files
-from weightlib.weights.contents import Plain, is_ordinary_float
+from weightlib.weights.contents import Packed, Plain, is_ordinary_float
 from weightlib.weights.outputs import Output
 
 #: Makes one file's bytes, when the file's turn comes.
@@ -238,6 +238,16 @@ def _check_standard(checkpoint: Checkpoint, model: PlannedModel) -> None:
     towers = model.family.towers if model.family else ()
     if not model.blueprint.options.vision and any(name.startswith(towers) for name in checkpoint):
         raise ConfigError(f"a standard checkpoint needs the towers that its config names: leave vision out. {remedy}")
+    assert model.planner is not None
+    parts = (part for bound in model.planner.bound for experts in bound.parts for part in experts)
+    for stored in (
+        part.stored for part in parts if model.blueprint.options.quantize and isinstance(part.content, Packed)
+    ):
+        if stored.info.transposed or (stored.is_stack and stored.experts is None):
+            raise ConfigError(
+                f"{stored.label()} is not stored as a plain linear, so transformers would pass over its scales: "
+                f"leave quantize out. {remedy}"
+            )
 
 
 def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
