@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from functools import lru_cache
 
 import pytest
@@ -33,7 +34,10 @@ def name(request):
 
 @lru_cache(maxsize=1)
 def opened(name):
-    checkpoint = wl.open_checkpoint(sample(name))
+    """The sample without its later layers, which the producer's values do not cover; and those values."""
+    config = json.loads((sample(name) / "config.json").read_text()) | {"num_hidden_layers": 1}
+    whole = wl.open_checkpoint(sample(name), config=config)
+    checkpoint = replace(whole, tensors={k: t for k, t in whole.tensors.items() if not re.search(r"layers\.[1-9]", k)})
     return checkpoint, producer_values(name, wl.load(checkpoint))
 
 
