@@ -97,3 +97,8 @@ def test_settings_that_are_kept_in_tensors_are_read_by_range(tmp_path):
         assert not list((tmp_path / "cache").rglob("snapshots/*/*.safetensors"))
         wl.load("acme/packed")
         assert list((tmp_path / "cache").rglob("snapshots/*/*.safetensors"))
+
+
+def test_ranks_that_cut_the_same_experts_are_neighbours():
+    found = capacity(DATA / "checksums-v1", wl.LoadConfig(tp_size=2, ep_size=2, moe_tp_size=2))
+    assert [tuple(rank.ranks.values()) for rank in found.ranks] == [(0, 0), (1, 0), (0, 1), (1, 1)]

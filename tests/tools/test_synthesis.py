@@ -34,6 +34,19 @@ def test_transformers_and_weightlib_load_every_family(tmp_path, name):
     assert verify(tmp_path).problems == ()
 
 
+@pytest.mark.parametrize(
+    "kind", ["qwen2", "qwen3", "gemma", "gemma3", "gpt2", "falcon", "gpt_oss", "glm4_moe", "deepseek_v2", "qwen3_moe"]
+)
+def test_a_few_sizes_give_a_model_that_transformers_loads(tmp_path, kind):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    sizes |= {"vocab_size": 64, "max_position_embeddings": 16}
+    if kind in ("gpt_oss", "glm4_moe", "deepseek_v2", "qwen3_moe"):
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    done = synth(tmp_path, model={"model_type": kind, **sizes})
+    assert_transformers_loads(tmp_path)
+    assert wl.load(tmp_path, layout="fused").stats.bytes_read == done.nbytes
+
+
 def test_a_multimodal_config_gives_its_language_model_only_on_request(tmp_path):
     config = AutoConfig.for_model("gemma3", text_config=tiny_config("gemma3_text"))
     with pytest.raises(wl.ConfigError, match="--text-only"):

@@ -134,5 +134,8 @@ MODEL_FLAGS = {
     "num_key_value_heads": int,
     "head_dim": int,
     "vocab_size": int,
+    "max_position_embeddings": int,
     "num_experts": int,
+    "num_experts_per_tok": int,
+    "moe_intermediate_size": int,
 }

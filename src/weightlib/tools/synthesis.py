@@ -1,19 +1,18 @@
 """Random checkpoints of any declared family, for tests and benchmarks."""
 
-import difflib
 import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, cycle, islice
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from weightlib.checkpoint import ConfigSource, ModelConfig, open_folder
-from weightlib.checkpoint.config import text_section, to_model_config
+from weightlib.checkpoint import ConfigSource
+from weightlib.checkpoint.config import to_model_config
 from weightlib.errors import ConfigError
 from weightlib.loading.manifest import CHECKSUMS, Job
 from weightlib.options import LoadConfig
@@ -23,7 +22,7 @@ from weightlib.runtime.workers import run_in_threads
 from weightlib.tools.companions import restated
 from weightlib.tools.declared import Declared, declared_tensors, family_of
 from weightlib.tools.output import OutputFolder
-from weightlib.tools.settings import merged, read_settings
+from weightlib.tools.recipe import is_config_file, recipe, with_heads_stated
 from weightlib.tools.tensorfile import Spec, header, index_of, standard_files, to_json
 from weightlib.weights.contents import is_ordinary_float
 
@@ -89,16 +88,15 @@ def synth(
     for name, value, least in (("seed", seed, 0), ("threads", threads, 1), ("shards", shards, 1)):
         if not (isinstance(value, int) and value >= least) and (value is not None or name == "seed"):
             raise ConfigError(f"{name}={value!r}: give a whole number from {least}")
-    raw = _changed(_language_model(_read_config(like), text_only), model or {})
+    raw = recipe(like, model or {}, text_only)
     family = family_of(to_model_config(raw))
-    if family.is_wrapped:
-        raise ConfigError(f"the config of {raw.get('model_type')} names a tower: pass its language model's alone")
     stated = family.config.dtype
     chosen = _float_dtype(dtype or (stated if stated and is_ordinary_float(stated) else torch.bfloat16))
     dtype_name = str(chosen).removeprefix("torch.")
     raw = restated(raw, {"torch_dtype": dtype_name}, unpacked=True) | {"dtype": dtype_name}
 
     tensors = {tensor.name: tensor for tensor in declared_tensors(family)}
+    raw = with_heads_stated(raw, family.config, tensors)
     kept = chosen if chosen.itemsize > 4 else torch.float32
     specs = [Spec(t.name, kept if t.keep_dtype else chosen, t.shape) for t in tensors.values()]
     files = standard_files(specs, shards, shard_size)
@@ -109,7 +107,7 @@ def synth(
         source = {"sha256": hashlib.sha256(b"".join(small.values())).hexdigest()}
         folder = OutputFolder(out, Job(tool="synth", source=source, options=options), [*files, *small])
         if isinstance(like, str | os.PathLike):
-            folder.check_apart([like if _is_file(like) else os.path.join(like, "config.json")])
+            folder.check_apart([like if is_config_file(like) else os.path.join(like, "config.json")])
         folder.claim(overwrite)
         with progress_bar(lambda: nbytes, progress, "Writing") as bar:
             values = _Values(tensors, _DEVIATIONS[init], seed, threads or usable_cpus(), bar)
@@ -166,72 +164,6 @@ class _Values:
         if len(tensor.shape) == 1 and tensor.name.endswith("weight"):
             values += 1  # A norm.
         target.view(dtype).copy_(torch.from_numpy(values))
-
-
-def _is_file(like: str | os.PathLike[str]) -> bool:
-    return os.path.isfile(os.path.expanduser(like)) or str(like).endswith((".yaml", ".yml"))
-
-
-def _read_config(like: ConfigSource | None) -> dict[str, Any]:
-    if like is None:
-        raw: dict[str, Any] | None = {"model_type": "llama"}
-    elif not isinstance(like, str | os.PathLike):
-        config = to_model_config(like)
-        raw = config.raw or config.model_dump(exclude={"raw", "dtype", "text_model_type"}, exclude_none=True)
-    elif _is_file(like):
-        raw = read_settings(like)
-    else:
-        folder, filename = open_folder(like, None)
-        raw = folder.read_json(filename or "config.json")
-        if raw is None:
-            raise ConfigError(f"{folder.name} has no config.json: pass a model's config or folder")
-    return raw or {}
-
-
-def _language_model(raw: dict[str, Any], text_only: bool) -> dict[str, Any]:
-    text = text_section(raw)
-    if text is raw:
-        return raw
-    if not text_only:
-        raise ConfigError(
-            f"{raw.get('model_type')} is multimodal, and no family declares a tower's shapes: "
-            "pass text_only (--text-only) to write its language model alone"
-        )
-    shared = {key: raw[key] for key in ("dtype", "torch_dtype", "tie_word_embeddings") if key in raw}
-    defaults = family_of(to_model_config(raw)).nested_defaults
-    own = {key: value for key, value in text.items() if value is not None or key not in shared}
-    return {"model_type": raw.get("model_type"), **defaults, **shared, **own}
-
-
-def _changed(raw: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    changed = merged(raw, {_spelling(raw, key): value for key, value in changes.items()})
-    before, after = (ModelConfig.from_dict(config).num_hidden_layers for config in (raw, changed))
-    if before and after:
-        # transformers refuses a list that has no entry for each layer.
-        for key, value in raw.items():
-            if key.endswith("layer_types") and key not in changes and isinstance(value, list) and len(value) == before:
-                changed[key] = list(islice(cycle(value), after))
-    return changed
-
-
-def _spelling(raw: Mapping[str, Any], key: str) -> str:
-    """The key under which the config already states a size, so that it does not come to state two."""
-    if key in raw:
-        return key
-    if key not in ModelConfig.model_fields and not _size_named(key):
-        if near := difflib.get_close_matches(key, ModelConfig.model_fields, n=1, cutoff=0.9):
-            raise ConfigError(f"unknown model key {key!r} (did you mean {near[0]!r}?)")
-        return key
-    size = _size_named(key)
-    return next((own for own in raw if size and _size_named(own) == size), key)
-
-
-def _size_named(key: str) -> str | None:
-    """The field of `ModelConfig` that a key is a spelling of."""
-    if key in ("quantization_config", "compression_config"):
-        return None
-    config = ModelConfig.from_dict({key: 1})
-    return next((name for name, value in config if type(value) is int), None)
 
 
 def _float_dtype(dtype: torch.dtype | str) -> torch.dtype:
