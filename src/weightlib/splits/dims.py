@@ -73,8 +73,8 @@ class Dim:
         """This rank's indices. Raises `SplitError` on every rank, or on none."""
         return Selection.span(0, self.extent)
 
-    def _refuse(self, mesh: Mesh, reason: str, remedy: str = "") -> SplitError:
-        sizes = [size for size in range(1, min(self.extent, 256) + 1) if self.divides(mesh, size)]
+    def _refuse(self, mesh: Mesh, reason: str, remedy: str = "", most: int = 256) -> SplitError:
+        sizes = [size for size in range(1, min(self.extent, most) + 1) if self.divides(mesh, size)]
         return SplitError(
             f"{self.name} cannot be cut {mesh.part(self).size} ways ({self.over}_size): {reason}. "
             f"Sizes that suit it: {', '.join(map(str, sizes))}{remedy}"
@@ -143,7 +143,8 @@ class Heads(Dim):
         if not self.divides(mesh, part.size):
             groups = f" and whole quantization groups of {align}" if align > 1 else ""
             reason = f"{self.count} heads do not divide into equal shares of whole heads{groups}"
-            raise self._refuse(mesh, reason, "; or pass dequantize=True" * (align > 1))
+            shared = f", or a multiple of {self.count}" * (self.replicate and self.divides(mesh, self.count))
+            raise self._refuse(mesh, reason, shared + "; or pass dequantize=True" * (align > 1), self.count)
         first = part.rank * self.count // part.size
         return range(first, first + max(self.count // part.size, 1))
 
