@@ -17,20 +17,10 @@ import torch
 from safetensors import safe_open
 
 import weightlib as wl
+from benchmarks.checkpoints import LLAMA
 from weightlib.plugins import load_plugins
 from weightlib.tools import shard, synth
 
-REFERENCE = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "num_hidden_layers": 16,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 32000,
-    "tie_word_embeddings": False,
-}
 BASELINE = "map and copy, original"
 
 
@@ -87,7 +77,7 @@ def main():
         print(json.dumps(run_once(options.contender, folder, tp_size)))
         return
 
-    synth(folder / "original", REFERENCE, shards=4)
+    synth(folder / "original", LLAMA, shards=4)
     shard(folder / "original", folder / f"tp{tp_size}", tp_size=tp_size)
     results = {name: [] for name in CONTENDERS}
     shuffler = random.Random(0)

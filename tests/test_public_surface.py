@@ -16,7 +16,7 @@ MODULES = ["weightlib"] + [
 ]
 #: Only weightlib makes these, so their constructors are private.
 RESULTS = {"Checkpoint", "FillReport", "LoadStats", "LoraFactors", "LoraShare", "PackedModule", "Plan", "Share"}
-RESULTS |= {"StoredModule", "TraceReport", "Weights"}
+RESULTS |= {"Inspection", "Published", "Sharded", "Synthesized", "TensorRow", "TraceReport", "Verified", "Weights"}
 
 
 def public_names():
@@ -50,6 +50,8 @@ def is_public(kind):
 
 
 def members(kind):
+    if kind.__name__ == "StoredModule":
+        return [name + signature(getattr(kind, name)) for name in ("has", "header", "label")]
     found = {}
     inherited = {owner for base in kind.__mro__[1:] if is_public(base) for owner in base.__mro__}
     for owner in (owner for owner in reversed(kind.__mro__) if is_ours(owner) and owner not in inherited):

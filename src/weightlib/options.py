@@ -1,6 +1,5 @@
 """The options of a load. Importing this does not import torch, so the command line can list them at once."""
 
-import importlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -15,6 +14,7 @@ from pydantic import (
 )
 
 from weightlib.errors import ConfigError, did_you_mean
+from weightlib.ranks import options_from_env, options_from_mesh
 from weightlib.splits import Mesh, Part
 
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
@@ -134,12 +134,13 @@ class LoadConfig(BaseModel):
     @classmethod
     def from_env(cls, **options: Any) -> Self:
         """This process's ranks from torchrun's variables and the sizes given. The local rank picks the GPU."""
-        return cls(**importlib.import_module("weightlib.cluster").options_from_env(**options))
+        sizes = cls(**{name: value for name, value in options.items() if name.endswith("_size")})
+        return cls(**options_from_env(options, sizes))
 
     @classmethod
     def from_device_mesh(cls, mesh: "DeviceMesh", **options: Any) -> Self:
         """This process's sizes, ranks and device from a mesh whose dimensions are named "tp", "pp" and so on."""
-        return cls(**importlib.import_module("weightlib.cluster").options_from_mesh(mesh) | options)
+        return cls(**options_from_mesh(mesh) | options)
 
     def replace(self, **options: Any) -> Self:
         """A validated copy with some options changed."""

@@ -1,5 +1,6 @@
 import sys
 import textwrap
+import types
 
 import pytest
 import torch
@@ -115,3 +116,9 @@ def test_a_broken_plugin_is_named(install_plugin):
     install_plugin("raise ImportError('no kernel')")
     with pytest.raises(wl.DeclarationError, match=r"plugin 'acme'.*no kernel"):
         wl.WeightModule.create(linear(), TRIPLES)
+
+
+def test_a_quant_config_is_made_from_a_mapping_or_an_object_that_gives_one():
+    assert wl.QuantConfig(types.SimpleNamespace(to_dict=lambda: dict(TRIPLES))) == TRIPLES
+    with pytest.raises(wl.ConfigError, match="from a str"):
+        wl.QuantConfig("gptq")

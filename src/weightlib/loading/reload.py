@@ -30,7 +30,9 @@ def reload(
     with team.together():
         if fixed := sorted(changes.keys() - _CHANGEABLE):
             raise ConfigError(f"reload cannot change {', '.join(fixed)}, only {', '.join(sorted(_CHANGEABLE))}")
-        options = resident.options.replace(**{"revision": None, **changes})
+        # Defaults are spelt out, or a pre-sharded source would put its own options in their place.
+        held = {name: value for name, value in resident.options if name != "lora"}
+        options = resident.options.replace(**{**held, "revision": None, **changes})
         if options.layout == "checkpoint" and options.expert_placement != resident.options.expert_placement:
             raise ConfigError("a new expert_placement needs layout='fused', whose names stay when experts move")
         # A trainer's wider floats must be rounded as the base's were before they are quantized, as arrivals are.

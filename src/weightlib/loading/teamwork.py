@@ -30,8 +30,9 @@ class Teamwork:
         options = model.blueprint.options
         if self._team is None:
             return Executor(options.reader, options.progress)
-        if model.planner is None:
-            # Pre-sharded ranks have files of their own, so only the model and the options are compared.
-            checkpoint = Checkpoint(checkpoint.name, {}, checkpoint.config)
-        self._team.agree(checkpoint, options, [(a.checkpoint, [a.settings, a.weight]) for a in model.adapters])
+        from weightlib.loading.presharded import RankFiles
+
+        adapters = [(a.checkpoint, [a.settings, a.weight]) for a in model.adapters]
+        listing = checkpoint.listing if isinstance(checkpoint, RankFiles) else None
+        self._team.agree(checkpoint, options, adapters, listing)
         return self._team.executor(options)

@@ -37,6 +37,13 @@ class QuantConfig(Mapping[str, Any]):
     """A `quantization_config`, as in config.json: `QuantConfig(quant_method="gptq", bits=4, group_size=128)`."""
 
     def __init__(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> None:
+        if to_dict := getattr(settings, "to_dict", None):
+            settings = to_dict()
+        if not isinstance(settings, Mapping | None):
+            raise ConfigError(
+                f"a QuantConfig cannot be made from a {type(settings).__name__}: "
+                "pass a mapping, or keywords such as quant_method='gptq'"
+            )
         given = {**(settings or {}), **more}
         self._settings = {key: v.value if isinstance(v, Enum) else v for key, v in given.items()}
         self._parsed: dict[type[Settings], Settings] = {}
