@@ -18,7 +18,7 @@ from safetensors import safe_open
 
 import weightlib as wl
 from benchmarks.checkpoints import LLAMA
-from weightlib.plugins import load_plugins
+from benchmarks.runner import prime_memory
 from weightlib.tools import shard, synth
 
 BASELINE = "map and copy, original"
@@ -52,11 +52,10 @@ def bytes_from_disk():
 
 def run_once(name, folder, tp_size):
     """Runs in a fresh process, and is timed after its imports."""
-    load_plugins()
-    wl.LoadConfig()
     for path in folder.rglob("*.safetensors"):
         with open(path, "rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    prime_memory(2 << 30)
     before, started = bytes_from_disk(), time.perf_counter()
     tensors = CONTENDERS[name](folder, tp_size, 3 % tp_size)
     seconds, from_disk = time.perf_counter() - started, bytes_from_disk() - before
