@@ -102,7 +102,14 @@ class Lazy(NamedTuple):
 
     def element(self, index: int) -> "Lazy":
         """`self[index]`."""
-        patches = [Patch(p.source, p.runs, p.axes[1:], p.corner[1:]) for p in self.narrow(0, index, index + 1).patches]
+        patches = []
+        for source, runs, axes, corner in self.patches:
+            along, position = axes[0], index - corner[0]
+            held = runs[along]
+            if 0 <= position < held.size:
+                block, inside = divmod(position, held.length)
+                picked = Run(held.start + block * held.stride + inside, 1)
+                patches.append(Patch(source, (*runs[:along], picked, *runs[along + 1 :]), axes[1:], corner[1:]))
         return Lazy(self.shape[1:], self.dtype, tuple(patches))
 
     def unsqueeze(self, axis: int) -> "Lazy":

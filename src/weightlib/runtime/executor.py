@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 
 from weightlib.checkpoint.storage import Storage, StoredTensor
+from weightlib.collector import collector_paused
 from weightlib.planning.lazy import Lazy
 from weightlib.planning.views import Copy, View
 from weightlib.runtime import staging
@@ -43,7 +44,9 @@ class Executor:
         # Padding is written on the device itself, outside the ring and its waits.
         for device in devices:
             staging.wait_for(device)
-        self.run(list(tasks_for(fills)))
+        with collector_paused():
+            tasks = list(tasks_for(fills))
+        self.run(tasks)
         for device in devices:
             staging.wait_for(device)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from weightlib.collector import collector_paused
 from weightlib.errors import ConfigError, DeclarationError
 from weightlib.options import LoadConfig
 from weightlib.planning.lazy import Lazy
@@ -94,8 +95,10 @@ class Blueprint:
     def materialize(self, executor: Executor) -> dict[str, torch.Tensor]:
         """A tensor for each output that is no alias."""
         own = (output for name, output in self.outputs.items() if name not in self.aliases)
-        tensors = {output.name: allocate(output.shape, output.dtype, self.options.device) for output in own}
-        executor.fill([*self.check_fills(), *self.fills(tensors)])
+        with collector_paused():
+            tensors = {output.name: allocate(output.shape, output.dtype, self.options.device) for output in own}
+            fills = [*self.check_fills(), *self.fills(tensors)]
+        executor.fill(fills)
         return tensors
 
     def resolve(self, weight: Opaque, mesh: Mesh, executor: Executor) -> Output:
