@@ -1,6 +1,5 @@
 """Matches a trainer's tensors, which come a few at a time, with the names of the last source."""
 
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from weightlib.runtime.executor import Executor
 from weightlib.splits import Fused
 from weightlib.weights.binding import Bound, declared_axes
 from weightlib.weights.contents import is_ordinary_float
-from weightlib.weights.names import EXPERT, fill_layer
+from weightlib.weights.names import EXPERT, any_of, fill_layer
 from weightlib.weights.stored import same_bits
 
 
@@ -26,7 +25,7 @@ class Arrivals:
         self.seen: set[str] = set()
         self._base = base
         self._roots = model.family.roots if model.family else ("",)
-        self._is_ignored = re.compile("|".join(model.family.ignored() if model.family else ()) or "(?!)").search
+        self._is_ignored = any_of(model.family.ignored() if model.family else ())
         self._in_plan = model.planner.names.read_early if model.planner else set()
         self._respelled: dict[str, str] = {}
         self._stacked: dict[str, Bound] = {}

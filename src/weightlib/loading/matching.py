@@ -11,6 +11,7 @@ from weightlib.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
 from weightlib.loading.model import PlannedModel, plan_model
 from weightlib.loading.parameters import Slot
+from weightlib.weights.names import any_of
 from weightlib.weights.outputs import Output
 
 _LEGACY_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -175,6 +176,6 @@ class Matcher:
 
 def _any_of(patterns: Sequence[str]) -> Callable[[str], object]:
     try:
-        return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)").search
+        return any_of(patterns)
     except re.error as error:
         raise ConfigError(f"ignore={list(patterns)} is not a list of regular expressions: {error}") from error

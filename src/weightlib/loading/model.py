@@ -1,6 +1,5 @@
 """Walks a model's family through the planner, and accounts for every stored tensor."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from weightlib.weights.atomic import AsStored, CkptWeightInfo
 from weightlib.weights.blueprint import Blueprint
 from weightlib.weights.family import Family, find_family, known_model_types
 from weightlib.weights.module import WeightModule, subclasses
-from weightlib.weights.names import Names, Verbatim
+from weightlib.weights.names import Names, Verbatim, any_of
 from weightlib.weights.planner import Planner
 from weightlib.weights.quant import QuantConfig, QuantWeight
 
@@ -156,7 +155,7 @@ def _stored_layers(planner: Planner, family: Family) -> int:
     # A few characters hold any real layer number, and slicing is far quicker than matching each name.
     heads = {name[start : start + 7] for name in planner.names.tensors if name.startswith(prefix)}
     numbers = {int(number) for head in heads if (number := head.partition(".")[0]).isdecimal()}
-    is_ignored = re.compile("|".join(family.ignored()) or "(?!)").search
+    is_ignored = any_of(family.ignored())
     found = max((n + 1 for n in numbers if n < expected or not is_ignored(f"{prefix}{n}.")), default=0)
     if found != expected:
         planner.problems.add(

@@ -17,7 +17,7 @@ def sources(value: Lazy) -> Iterator[StoredTensor]:
         if isinstance(source, StoredTensor):
             yield source
         elif isinstance(source, Stack):
-            yield from (source.tensors[index] for index in _indices(runs[0]))
+            yield from (source.tensors[index] for index in indices(runs[0]))
         elif source is not None:
             for operand, _ in source.step.operands:
                 yield from sources(operand.take(0, Selection(runs[:1])) if source.step.batch else operand)
@@ -26,7 +26,7 @@ def sources(value: Lazy) -> Iterator[StoredTensor]:
 def by_leading_index(patch: Patch) -> Iterator[Patch]:
     """The patch, divided into one for each index of the lazy tensor's first axis."""
     source, runs, axes, corner = patch
-    for position, index in enumerate(_indices(runs[axes[0]]), corner[0]):
+    for position, index in enumerate(indices(runs[axes[0]]), corner[0]):
         yield Patch(source, (*runs[: axes[0]], Run(index, 1), *runs[axes[0] + 1 :]), axes, (position, *corner[1:]))
 
 
@@ -59,7 +59,7 @@ class Substitution:
             return patch._replace(source=self._change(source))
         if isinstance(source, Stack):
             tensors = list(source.tensors)
-            for index in _indices(patch.runs[0]):
+            for index in indices(patch.runs[0]):
                 tensors[index] = self._change(tensors[index])
             return patch._replace(source=Stack(tensors))
         if source is None:
@@ -80,6 +80,6 @@ class Substitution:
         return changed
 
 
-def _indices(run: Run) -> Iterator[int]:
+def indices(run: Run) -> Iterator[int]:
     for block in range(run.repeat):
         yield from range(run.start + block * run.stride, run.start + block * run.stride + run.length)

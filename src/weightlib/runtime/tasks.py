@@ -11,6 +11,7 @@ import torch
 from weightlib.checkpoint.storage import StoredTensor
 from weightlib.planning.geometry import Along, cell_shape, following
 from weightlib.planning.lazy import Computed, Lazy, Patch, Stack, in_memory
+from weightlib.planning.sources import indices
 from weightlib.planning.steps import Box, Step
 from weightlib.planning.views import Copy, View, copy_of
 from weightlib.splits import Run
@@ -197,9 +198,7 @@ def _region(patch: Patch, tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _elements(run: Run, target: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
-    for position, element in enumerate(target.unbind()):
-        block, inside = divmod(position, run.length)
-        yield run.start + block * run.stride + inside, element
+    return zip(indices(run), target.unbind(), strict=True)
 
 
 def _want(

@@ -1,7 +1,7 @@
 """Finds declared names in a checkpoint, and accounts for every tensor in it."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -32,6 +32,11 @@ def module_of(name: str) -> str:
     """The module that a weight or bias belongs to."""
     head, _, last = name.rpartition(".")
     return head if head and last in ("weight", "bias") else name
+
+
+def any_of(patterns: Iterable[str]) -> Callable[[str], object]:
+    """Searches a name for any of these regular expressions. With none, it finds nothing."""
+    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)").search
 
 
 class Names:
@@ -96,7 +101,7 @@ class Names:
         if len(self.claimed) == len(self.tensors):
             return []
         checks = []
-        is_ignored = re.compile("|".join(ignored) or "(?!)").search
+        is_ignored = any_of(ignored)
         for name, tensor in self.tensors.items():
             if name in self.claimed or is_ignored(name) or name.rpartition(".")[0] in self._faulty_modules:
                 continue
