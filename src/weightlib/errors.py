@@ -1,8 +1,7 @@
 """The errors that input can cause, and a way to report many of them at once."""
 
 import difflib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 _LISTED_PROBLEMS = 40
 #: A config may claim millions of tensors, so the search for problems stops here.
@@ -90,13 +89,18 @@ class Problems:
         if len(self._kinds) >= _MOST_PROBLEMS:
             self.raise_any()
 
-    @contextmanager
-    def collect(self) -> Iterator[None]:
-        """Record a `WeightlibError` raised in the block, and carry on after it."""
-        try:
-            yield
-        except WeightlibError as error:
+    def collect(self) -> "Problems":
+        """Record a `WeightlibError` raised in the `with` block, and carry on after it."""
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, WeightlibError):
             self.add(error)
+            return True
+        return False
 
     def raise_any(self) -> None:
         """Raise everything recorded as one error, of the first problem's class."""

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import weightlib as wl
 from tests.support import tiny
 from tests.support.selections import selections
-from weightlib.planning.geometry import IN, OUT, Along, elementwise
+from weightlib.planning.geometry import IN, OUT, Along, elementwise, select_cells
 from weightlib.planning.lazy import Lazy, Stack, concat, stack
 from weightlib.planning.steps import Operand, Result, Step
 from weightlib.runtime import tasks
@@ -114,9 +114,9 @@ def test_a_misshapen_result_is_not_copied(stored):
 
 def test_cells_follow_whole_groups_only():
     groups = Along(IN, 128)
-    assert groups.select(Selection.span(256, 320) + Selection.padding(192), 320) == Selection.of(
+    assert select_cells(groups, Selection.span(256, 320) + Selection.padding(192), 320) == Selection.of(
         [2]
     ) + Selection.padding(1)
-    assert groups.select(Selection.span(64, 128), 320) is None
-    assert groups.select(Selection.span(256, 320) + Selection.span(0, 128), 320) is None
-    assert Along(IN, 32, 3).select(Selection.span(32, 96), 96) == Selection.span(3, 9)
+    assert select_cells(groups, Selection.span(64, 128), 320) is None
+    assert select_cells(groups, Selection.span(256, 320) + Selection.span(0, 128), 320) is None
+    assert select_cells(Along(IN, 32, 3), Selection.span(32, 96), 96) == Selection.span(3, 9)

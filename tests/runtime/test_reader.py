@@ -12,6 +12,7 @@ from weightlib.errors import ReadError
 from weightlib.planning.views import Copy
 from weightlib.runtime import linux, reader
 from weightlib.runtime.disk import DiskFile
+from weightlib.runtime.memory import Scratch
 
 METHODS = ("auto", "pread", "direct", "mapped")
 SIZE = (1 << 20) + 123
@@ -43,7 +44,7 @@ def calls(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: seen.add(name) or original(*args))
 
-    for name in ("read_into", "read_direct", "window"):
+    for name in ("read_into", "read_direct", "read_in_place", "window"):
         spy(DiskFile, name)
     return seen
 
@@ -117,7 +118,7 @@ def test_every_method_gives_the_same_bits(shared, method, layout, start, dtypes,
     ("method", "cached", "layout", "used"),
     [
         ("auto", True, WHOLE, "read_into"),
-        ("auto", False, WHOLE, "read_direct"),
+        ("auto", False, WHOLE, "read_in_place"),
         ("auto", True, COLUMNS, "window"),
         ("auto", False, COLUMNS, "window"),
         ("auto", False, {"start": 0, "shape": (8, 4096), "strides": (100_000, 1)}, "read_into"),
@@ -135,6 +136,31 @@ def test_the_choice_of_method(disk, calls, monkeypatch, method, cached, layout, 
     view = view_of(file, **layout)
     assert torch.equal(read(view, method)[0], expected(data, view))
     assert calls == {used}
+
+
+@settings(max_examples=200)
+@given(
+    start=st.sampled_from([0, 8, 4095, 4096, 4097]) | st.integers(0, 9000) | st.none(),
+    address=st.sampled_from([0, 8, 64, 4095]) | st.integers(0, 4095),
+    nbytes=st.sampled_from([4096, 8192, 12288]) | st.integers(1, 40_000),
+)
+def test_a_direct_read_at_any_alignment_fills_its_target_and_nothing_else(shared, start, address, nbytes):
+    file, data = shared
+    view = view_of(file, SIZE - nbytes if start is None else start, (nbytes,), (1,))
+    around = Scratch(64 << 10).bytes
+    target = around[4096 + address :][:nbytes]
+    read(view, "direct", target)
+    assert torch.equal(target, expected(data, view))
+    assert around.count_nonzero() == nbytes
+
+
+def test_an_old_kernel_reads_directly_through_a_buffer(disk, monkeypatch):
+    file, data = disk
+    monkeypatch.setattr(linux, "DIRECT_READS_SURVIVE_FORK", False)
+    target, preadv, pieces = torch.zeros(SIZE - 1001, dtype=torch.uint8), os.preadv, []
+    monkeypatch.setattr(os, "preadv", lambda fd, into, at: pieces.append(len(into)) or preadv(fd, into, at))
+    read(view_of(file, **WHOLE), "direct", target)
+    assert set(pieces) == {1} and torch.equal(target, data[1001:])
 
 
 def test_a_column_cut_reads_only_its_share(disk):

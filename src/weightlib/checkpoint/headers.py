@@ -43,7 +43,10 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
     headers, problems, count = {}, Problems(), 0
     pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib-header")
     try:
-        for filename, result in [(filename, _start(pool, partial(read, filename))) for filename in filenames]:
+        # The first is read in this thread, so a single file starts no other.
+        reads = [partial(read, filename) for filename in filenames]
+        results = [*reads[:1], *(_start(pool, other) for other in reads[1:])]
+        for filename, result in zip(filenames, results, strict=True):
             with problems.collect():
                 headers[filename] = result()
                 count += len(headers[filename].tensors)

@@ -73,7 +73,7 @@ class CooperativeExecutor(Executor):
                 backlog.finish()
 
     def _perform_batch(self, reader: Reader, tasks: Sequence[Task]) -> None:
-        self.perform(batched(tasks, reader), reader.read, reader.threads)
+        self.perform(batched(tasks, reader), reader)
 
     def _negotiate(self, inbox: Inbox) -> tuple[Schedule, int, torch.device]:
         """The schedule, the number of rounds, and the device that this rank's bytes travel through."""

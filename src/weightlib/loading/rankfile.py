@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from contextlib import closing
 from typing import Any, Self
 
-import torch
 from pydantic import Field
 
 from weightlib.checkpoint import Checkpoint, Folder, Storage
@@ -14,9 +13,7 @@ from weightlib.checkpoint.folder import read_bytes
 from weightlib.errors import CheckpointError
 from weightlib.loading.manifest import FileName, Job, Manifest, Record
 from weightlib.options import LoadConfig, mesh_of
-from weightlib.planning.lazy import Lazy
-from weightlib.runtime.executor import Executor
-from weightlib.runtime.memory import bytes_of
+from weightlib.runtime.executor import stored_bytes
 from weightlib.weights.adapter import open_adapters
 
 METADATA_KEY = "weightlib"
@@ -98,9 +95,7 @@ def content_digest(checkpoint: Checkpoint, settings: object = None) -> str:
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=_as_json).encode())
     for name, stored in sorted(checkpoint.tensors.items()):
         digest.update(json.dumps([name, str(stored.dtype), stored.shape]).encode())
-        if stored.nbytes:
-            (tensor,) = Executor().tensors([Lazy.stored(stored)], torch.device("cpu"))
-            digest.update(bytes_of(tensor))
+        digest.update(stored_bytes(stored))
     return digest.hexdigest()
 
 

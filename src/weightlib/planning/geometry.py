@@ -1,5 +1,6 @@
 """How a tensor's axes follow those of the matrix that it helps to describe."""
 
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from weightlib.planning.lazy import Shape
@@ -25,21 +26,6 @@ class Along(NamedTuple):
     def count(self, elements: int) -> int:
         return -(-elements * self.cells // self.elements)
 
-    def select(self, selection: Selection, size: int) -> Selection | None:
-        """The cells of `selection`, on a logical axis of `size`; `None` if it would divide a cell."""
-        if self.elements == self.cells == 1:
-            return selection
-        runs: list[Run] = []
-        for position, run in selection.placed():
-            if run.is_padding:
-                runs.append(run._replace(length=self.count(position + run.size) - self.count(position)))
-                continue
-            partial = 0 if run.repeat == 1 and run.stop == size else run.length
-            if any(value % self.elements for value in (position, run.start, run.stride, partial)):
-                return None
-            runs.append(Run(self.count(run.start), self.count(run.length), run.repeat, self.count(run.stride)))
-        return Selection.from_runs(runs)
-
 
 #: One entry for each axis of a tensor: what it follows, or its fixed size.
 Geometry: TypeAlias = tuple[Along | int, ...]
@@ -57,3 +43,20 @@ def following(geometry: Geometry) -> list[tuple[int, Along]]:
 
 def elementwise(ndim: int) -> Geometry:
     return tuple(Along(axis) for axis in range(-ndim, 0))
+
+
+@lru_cache(maxsize=1024)  # Every layer asks the same.
+def select_cells(along: Along, selection: Selection, size: int) -> Selection | None:
+    """The cells of `selection`, on a logical axis of `size`; `None` if it would divide a cell."""
+    if along.elements == along.cells == 1:
+        return selection
+    runs: list[Run] = []
+    for position, run in selection.placed():
+        if run.is_padding:
+            runs.append(run._replace(length=along.count(position + run.size) - along.count(position)))
+            continue
+        partial = 0 if run.repeat == 1 and run.stop == size else run.length
+        if any(value % along.elements for value in (position, run.start, run.stride, partial)):
+            return None
+        runs.append(Run(along.count(run.start), along.count(run.length), run.repeat, along.count(run.stride)))
+    return Selection.from_runs(runs)

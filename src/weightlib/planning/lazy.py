@@ -3,8 +3,8 @@
 Cutting, fusing, transposing and padding only move patches, so each element of the result is written once.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Sequence
+from functools import lru_cache, reduce
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
@@ -56,8 +56,7 @@ class Lazy(NamedTuple):
     def whole(cls, source: StoredTensor | Stack | Computed | None, shape: Shape, dtype: torch.dtype) -> "Lazy":
         if 0 in shape:
             return cls(shape, dtype, ())
-        runs = tuple([Run(0, size) for size in shape])
-        return cls(shape, dtype, (Patch(source, runs, tuple(range(len(shape))), (0,) * len(shape)),))
+        return cls(shape, dtype, (Patch(source, *covering(shape)),))
 
     @classmethod
     def stored(cls, tensor: StoredTensor) -> "Lazy":
@@ -136,6 +135,12 @@ class Lazy(NamedTuple):
         return Lazy(_swap(self.shape), self.dtype, tuple(patches))
 
 
+@lru_cache(maxsize=1024)
+def covering(shape: Shape) -> tuple[tuple[Run, ...], Shape, Shape]:
+    """The runs, axes and corner of a patch that takes all of a source, as it is."""
+    return tuple([Run(0, size) for size in shape]), tuple(range(len(shape))), (0,) * len(shape)
+
+
 def concat(parts: Sequence[Lazy], axis: int = 0) -> Lazy:
     """Join along `axis`, in a dtype that holds every part exactly."""
     first = parts[0]
@@ -171,14 +176,21 @@ def _reshaped(tensor: StoredTensor, shape: Shape) -> StoredTensor:
     return tensor._replace(shape=shape, strides=layout.view(shape).stride())
 
 
-def _take(patch: Patch, axis: int, wanted: Run, position: int) -> Iterator[Patch]:
-    along = patch.axes[axis]
-    held, begin = patch.runs[along], patch.corner[axis]
+def _take(patch: Patch, axis: int, wanted: Run, position: int) -> list[Patch]:
+    source, runs, axes, corner = patch
+    return [Patch(source, new, axes, at) for new, at in _taken(runs, axes[axis], corner, axis, wanted, position)]
+
+
+@lru_cache(maxsize=1024)  # Every layer asks the same.
+def _taken(
+    runs: tuple[Run, ...], along: int, corner: Shape, axis: int, wanted: Run, position: int
+) -> Sequence[tuple[tuple[Run, ...], Shape]]:
+    held, begin, found = runs[along], corner[axis], []
     for offset, inside in wanted.clipped(begin, begin + held.size):
         for run in held.take(inside):
-            runs = (*patch.runs[:along], run, *patch.runs[along + 1 :])
-            yield Patch(patch.source, runs, patch.axes, _set(patch.corner, axis, position + offset))
+            found.append(((*runs[:along], run, *runs[along + 1 :]), _set(corner, axis, position + offset)))
             offset += run.size
+    return found
 
 
 def _set(values: Shape, index: int, value: int) -> Shape:

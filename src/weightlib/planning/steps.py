@@ -67,6 +67,12 @@ class Step:
         return tuple(grain)
 
     @cached_property
+    def depth(self) -> int:
+        """The most steps that are under way while this one runs, as when a merge dequantizes its operand."""
+        patches = (patch for operand in self.operands for patch in operand.value.patches)
+        return 1 + max((p.source.step.depth for p in patches if isinstance(p.source, Computed)), default=0)
+
+    @cached_property
     def slow_axis(self) -> int:
         """The logical axis along which the first operand's bytes lie furthest apart."""
         if self.operands:

@@ -1,6 +1,7 @@
 """Strided windows on stored tensors: the unit of reading."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -70,19 +71,21 @@ class Copy(NamedTuple):
             yield from piece.split(limit, count_gaps=True) if count_gaps else (piece,)
 
 
-def copy_of(tensor: StoredTensor, runs: Sequence[Run], target: torch.Tensor) -> Copy:
+def copy_of(tensor: StoredTensor, runs: tuple[Run, ...], target: torch.Tensor) -> Copy:
     """The copy of `runs` of `tensor` into `target`, whose axes are the tensor's."""
+    offset, shape, strides, target_strides = _fewest_axes(runs, strides_of(tensor), target.stride())
+    return Copy(View(tensor, offset, shape, strides), target.as_strided(shape, target_strides))
+
+
+@lru_cache(maxsize=1024)  # Every layer asks the same.
+def _fewest_axes(runs: tuple[Run, ...], source: Shape, target: Shape) -> tuple[int, Shape, Shape, Shape]:
+    """A copy's offset, shape, source strides and target strides, with its axes in storage order."""
     offset = 0
     axes: list[tuple[int, int, int]] = []
-    for run, stride, target_stride in zip(runs, strides_of(tensor), target.stride(), strict=False):
+    for run, stride, target_stride in zip(runs, source, target, strict=False):
         offset += run.start * stride
         axes.append((run.stride * stride, run.length * target_stride, run.repeat))
         axes.append((stride, target_stride, run.length))
-    return strided_copy(tensor, offset, axes, target)
-
-
-def strided_copy(tensor: StoredTensor, offset: int, axes: list[tuple[int, int, int]], target: torch.Tensor) -> Copy:
-    """A copy from (source stride, target stride, size) triples, put in storage order with the fewest axes."""
     shape: list[int] = []
     strides: list[int] = []
     target_strides: list[int] = []
@@ -95,7 +98,7 @@ def strided_copy(tensor: StoredTensor, offset: int, axes: list[tuple[int, int, i
         shape.append(size)
         strides.append(stride)
         target_strides.append(target_stride)
-    return Copy(View(tensor, offset, tuple(shape), tuple(strides)), target.as_strided(shape, target_strides))
+    return offset, tuple(shape), tuple(strides), tuple(target_strides)
 
 
 def strides_of(tensor: StoredTensor) -> Shape:
@@ -106,6 +109,7 @@ def strides_of(tensor: StoredTensor) -> Shape:
     return row_major(tensor.shape)
 
 
+@lru_cache(maxsize=1024)
 def row_major(shape: Shape) -> Shape:
     strides = [1] * len(shape)
     for axis in range(len(shape) - 1, 0, -1):

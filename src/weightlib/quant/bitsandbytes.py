@@ -20,7 +20,7 @@ from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import look_up, pairs
 from weightlib.quant.common import Parts, Size, Unused, is_packed
-from weightlib.weights.quant import ShapedFormat
+from weightlib.weights.contents import ShapedFormat
 from weightlib.weights.stored import UnevenExperts
 
 _STATE = "weight.quant_state.bitsandbytes__"
@@ -114,7 +114,7 @@ def _read_state(stored: StoredModule, name: str) -> State:
     label, value = stored.label(name), stored.require(name)
     if value.dtype != torch.uint8 or value.nbytes > _LONGEST_STATE:
         raise QuantError(f"{label} is not a short JSON text: export the model again")
-    state = State.parse(parse_json(bytes(stored.read_now(name).flatten().tolist()), label, QuantError), label)
+    state = State.parse(parse_json(stored.read_now(name), label, QuantError), label)
     if bool(state.nested_blocksize) != (state.nested_offset is not None):
         raise QuantError(f"{label} has only one of nested_blocksize and nested_offset: export the model again")
     batch = (1,) * stored.is_stack

@@ -1,6 +1,7 @@
 """GPTQ: unsigned fields packed along the input, with a zero point and a scale for each group."""
 
 from collections.abc import Mapping
+from functools import lru_cache, partial
 from typing import Any, Literal, Self
 
 import torch
@@ -79,9 +80,6 @@ def _format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
     bits, scattered, less_one = params["bits"], params["desc_act"], params["checkpoint_format"] == "gptq"
     group = params["group_size"] if params["group_size"] > 0 else None
 
-    def in_order(shape: Shape) -> torch.Tensor:
-        return torch.arange(shape[IN], dtype=torch.int32, device="cpu") // (group or shape[IN])
-
     def decode(parts: Parts, shape: Shape) -> torch.Tensor:
         # Turning the words is several times cheaper than turning the values.
         values = unpack(parts["qweight"].T.contiguous(), bits, shape[IN]).float()
@@ -99,8 +97,14 @@ def _format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
     if scattered:
         components.append(group_index("g_idx", params["group_size"]))
     elif has_index:
+        in_order = partial(_in_order, group)
         components.append(Component("g_idx", (Along(IN),), [torch.int32, torch.int64], derive=in_order))
     return QuantFormat("gptq", params, components, decode)
+
+
+@lru_cache(maxsize=64)
+def _in_order(group: int | None, shape: Shape) -> torch.Tensor:
+    return torch.arange(shape[IN], dtype=torch.int32, device="cpu") // (group or shape[IN])
 
 
 def _zero_points(words: torch.Tensor, bits: int, count: int, less_one: bool) -> torch.Tensor:

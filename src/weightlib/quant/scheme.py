@@ -1,6 +1,7 @@
 """The layouts of compressed-tensors, which are both read from disk and written by `quantize`."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 import torch
@@ -126,5 +127,6 @@ class Scheme(Settings):
         return f"{self.type}-quantized", Component("weight", (Along(OUT), Along(IN)), dtypes)
 
 
+@lru_cache(maxsize=64)
 def _sizes(shape: Shape) -> torch.Tensor:
     return torch.tensor(shape, dtype=torch.int64, device="cpu")

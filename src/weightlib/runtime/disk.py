@@ -4,6 +4,7 @@ Each may decline, for any reason. The plain read that follows then succeeds or r
 """
 
 import contextlib
+import ctypes
 import os
 import threading
 from collections.abc import Iterator
@@ -63,15 +64,28 @@ class DiskFile(Handle):
 
     def read_direct(self, offset: int, nbytes: int, buffer: memoryview) -> bool:
         """Read past the page cache into a page-aligned buffer, where the data starts at `offset % BLOCK`."""
-        if self._refuses_direct:
-            return False
         needed = offset % BLOCK + nbytes
-        try:
-            blocks = buffer[: needed + -needed % BLOCK]
-            return os.preadv(self._open_direct(), [blocks], offset - offset % BLOCK) >= needed
-        except OSError:
-            self._refuses_direct = True
+        return self._read_blocks(offset - offset % BLOCK, needed, [buffer[: needed + -needed % BLOCK]])
+
+    def read_in_place(self, offset: int, target: memoryview, address: int, spare: memoryview) -> bool:
+        """Read past the page cache into `target`, which is at `address`, in one request.
+
+        The disk writes only whole, aligned blocks. So the two ends go to the page-aligned `spare`, and the middle
+        lands up to a block late, and is moved back.
+        """
+        skip, head = offset % BLOCK, -offset % BLOCK
+        landing = head + -(address + head) % BLOCK
+        middle = (len(target) - landing) // BLOCK * BLOCK
+        if middle <= 0 or not linux.DIRECT_READS_SURVIVE_FORK:
             return False
+        tail = len(target) - head - middle
+        pieces = [spare[: skip + head], target[landing : landing + middle], spare[BLOCK : BLOCK + tail + -tail % BLOCK]]
+        if not self._read_blocks(offset - skip, skip + len(target), [piece for piece in pieces if piece]):
+            return False
+        if landing != head:
+            ctypes.memmove(address + head, address + landing, middle)
+        target[:head], target[head + middle :] = spare[skip : skip + head], spare[BLOCK : BLOCK + tail]
+        return True
 
     @contextlib.contextmanager
     def window(self, offset: int, nbytes: int) -> Iterator["Window"]:
@@ -91,6 +105,15 @@ class DiskFile(Handle):
             os.close(self._direct_fd)
         self._probe = self._direct_fd = None
         self._handle.close()
+
+    def _read_blocks(self, offset: int, needed: int, buffers: list[memoryview]) -> bool:
+        if self._refuses_direct:
+            return False
+        try:
+            return os.preadv(self._open_direct(), buffers, offset) >= needed
+        except OSError:
+            self._refuses_direct = True
+            return False
 
     def _open_direct(self) -> int:
         with self._lock:

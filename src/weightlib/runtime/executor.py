@@ -6,20 +6,22 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
+from weightlib.checkpoint.folder import read_bytes
 from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.collector import collector_paused
 from weightlib.planning.lazy import Lazy
-from weightlib.planning.views import Copy, View
+from weightlib.planning.views import Copy, View, row_major, strides_of
 from weightlib.runtime import staging
 from weightlib.runtime.batches import batched
 from weightlib.runtime.convert import convert
-from weightlib.runtime.memory import allocate
+from weightlib.runtime.memory import allocate, bytes_of
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.tasks import Fill, Task, tasks_for
 from weightlib.runtime.workers import Budget, run_in_threads
 
-SCRATCH_BYTES = 48 << 20
+SCRATCH_BYTES = 40 << 20
+_SLIGHT_BYTES = 256 << 10
 _PARALLEL_DOWNLOADS = 4
 
 
@@ -56,7 +58,7 @@ class Executor:
         try:
             with self.reading(sources) as reader:
                 ordered = list(batched(ordered, reader))
-                self.perform(ordered, reader.read, reader.threads)
+                self.perform(ordered, reader)
         finally:
             ordered.clear()  # A worker's traceback reaches this list, and through it every output.
 
@@ -74,22 +76,55 @@ class Executor:
         for storage in files:
             storage.check_unchanged()
 
-    def perform(self, tasks: Sequence[Task], read: Callable[[Copy], None], threads: int) -> None:
-        """Run tasks, with `read` doing their copies from files to host memory."""
+    def perform(self, tasks: Sequence[Task], reader: Reader) -> None:
+        """Run tasks on threads, with `reader` doing their copies from files to host memory."""
         budget = Budget(SCRATCH_BYTES)
         with (
-            contextlib.closing(_Router(read)) as router,
+            contextlib.closing(_Router(reader.read)) as router,
             progress_bar(lambda: sum(task.nbytes for task in tasks), self._progress) as bar,
         ):
 
             def work(task: Task) -> None:
                 scratch = task.scratch_bytes
-                with budget.reserve(scratch) if scratch else contextlib.nullcontext():
+                with budget.reserve(scratch) if scratch >= _SLIGHT_BYTES else contextlib.nullcontext():
                     task.run(router.transfer)
                 if bar is not None:
                     bar(task.nbytes)
 
-            run_in_threads(work, tasks, threads)
+            slight, usual, hungry = _by_weight(tasks, reader)
+            run_in_threads(work, usual, reader.threads, for_one=slight)
+            if hungry:
+                typical = sorted(task.scratch_bytes for task in hungry)[len(hungry) // 2]
+                run_in_threads(work, hungry, max(SCRATCH_BYTES // typical, 1))
+
+
+def _by_weight(tasks: Sequence[Task], reader: Reader) -> tuple[list[Task], list[Task], list[Task]]:
+    """The tasks for one thread, those for all, and those for a few.
+
+    Slight tasks are mostly Python, so several threads would only hand the GIL around. Hungry ones need much
+    memory, which malloc then keeps for the thread that freed it.
+    """
+    slight: list[Task] = []
+    usual: list[Task] = []
+    hungry: list[Task] = []
+    for task in tasks:
+        scratch = task.scratch_bytes
+        if scratch * reader.threads > SCRATCH_BYTES:
+            hungry.append(task)
+        else:
+            (usual if reader.waits or max(scratch, task.nbytes) >= _SLIGHT_BYTES else slight).append(task)
+    return slight, usual, hungry
+
+
+def stored_bytes(tensor: StoredTensor) -> bytes:
+    """A tensor's elements in row-major order. For a small one, starting threads would cost more than the read."""
+    file = tensor.storage
+    if isinstance(file, Storage) and strides_of(tensor) == row_major(tensor.shape):
+        file.prepare()
+        with contextlib.closing(file.open()) as handle:
+            return read_bytes(handle, tensor.offset, tensor.nbytes)
+    (data,) = Executor().tensors([Lazy.stored(tensor)], torch.device("cpu"))
+    return bytes(bytes_of(data)) if tensor.nbytes else b""
 
 
 def survey(tasks: Sequence[Task]) -> tuple[list[Task], list[StoredTensor]]:

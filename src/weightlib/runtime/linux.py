@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import re
 import sys
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 
 AVAILABLE = sys.platform == "linux" and ctypes.sizeof(ctypes.c_long) == 8
 PAGE = mmap.PAGESIZE
+#: Before Linux 5.8, a write after a fork copies a whole huge page, and loses what the disk is still writing to it.
+DIRECT_READS_SURVIVE_FORK = AVAILABLE and [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [5, 8]
 
 _IOV_MAX = 1024
 _MAP_FAILED = 2**64 - 1

@@ -14,7 +14,6 @@ import weakref
 import torch
 
 from weightlib.errors import DeviceError
-from weightlib.planning.views import row_major
 
 _HUGE_PAGE = 2 << 20
 #: Smaller tensors come from torch's allocator.
@@ -22,18 +21,21 @@ _SMALL = 256 << 10
 #: From this size a tensor has a mapping of its own. Below it, too much of it would miss the huge pages.
 _LARGE = 8 << 20
 _SLAB = 64 << 20
+#: ctypes would make a new class for each length.
+_ANY_LENGTH = ctypes.c_ubyte * sys.maxsize
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """An uninitialized, ordinary tensor that owns its memory."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return allocate(shape, dtype, device)
     nbytes = math.prod(shape) * dtype.itemsize
     try:
-        with torch.inference_mode(False):
-            if device.type != "cpu" or nbytes < _SMALL or sys.platform != "linux":
-                return torch.empty(shape, dtype=dtype, device=device)
-            memory = _huge_pages(nbytes) if nbytes >= _LARGE else _slabs.take(nbytes)
-            storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
-            return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, row_major(shape))
+        if nbytes < _SMALL or device.type != "cpu" or sys.platform != "linux":
+            return torch.empty(shape, dtype=dtype, device=device)
+        memory = _huge_pages(nbytes) if nbytes >= _LARGE else _slabs.take(nbytes)
+        return torch.frombuffer(memory, dtype=dtype).resize_(shape)
     except (OSError, torch.OutOfMemoryError) as error:
         raise DeviceError(
             f"out of memory on {device} while allocating {nbytes:,} bytes: use more ranks or a smaller dtype"
@@ -42,7 +44,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, which the caller must keep alive."""
-    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+    return memoryview(_ANY_LENGTH.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
 
 
 class Scratch:

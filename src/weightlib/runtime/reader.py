@@ -4,7 +4,7 @@
                        Contiguous                          Strided
 =====================  ==================================  ============================================
 Local, cached          `pread` into the target             gathered from a mapping
-Local, not cached      O_DIRECT through a buffer           the same, as other ranks want the same pages
+Local, not cached      O_DIRECT into the target            the same, as other ranks want the same pages
 Network or remote      a request into the target           one request with the gaps, or one for each run
 =====================  ==================================  ============================================
 """
@@ -101,8 +101,7 @@ class Reader:
             elif self._method == "mapped" or (runs.outer_axes and self._method == "auto"):
                 self._read_runs(handle, copy, runs)
             elif self._wants_direct(handle, view.start, view.span):
-                for piece, part in copy.split(BUFFER_BYTES, count_gaps=True):
-                    self._unpack(Copy(piece, part), self._fetch(handle, piece.start, piece.span, direct=True))
+                self._read_directly(handle, copy)
             else:
                 self._read_plainly(handle, copy, runs.gap >= _LOCAL_GAP, _TILE)
 
@@ -136,7 +135,7 @@ class Reader:
         """Whether to bypass the page cache. If not, a range that is missing from it is asked for."""
         if self._method == "direct":
             return True
-        if file.is_cached(start, nbytes):
+        if (nbytes < _TILE and not self.waits) or file.is_cached(start, nbytes):
             return False
         elapsed = time.monotonic() - self._started
         if elapsed > _TRIAL_SECONDS and self.bytes_read < elapsed * _FAST_LOAD:
@@ -155,6 +154,14 @@ class Reader:
             return True
         self._thread.held = None  # This read will reuse the buffer.
         return False
+
+    def _read_directly(self, file: DiskFile, copy: Copy) -> None:
+        view, target = copy
+        if _is_verbatim(copy) and file.read_in_place(view.start, bytes_of(target), target.data_ptr(), self._spare):
+            self._count(target.nbytes)
+            return
+        for piece, part in copy.split(BUFFER_BYTES, count_gaps=True):
+            self._unpack(Copy(piece, part), self._fetch(file, piece.start, piece.span, direct=True))
 
     def _read_plainly(self, handle: Handle, copy: Copy, skip_gaps: bool, tile: int) -> None:
         view, target = copy
@@ -239,9 +246,14 @@ class Reader:
             self.bytes_read += nbytes
 
     @property
+    def _spare(self) -> memoryview:
+        """The end of this thread's buffer, which is on small pages and so is cheap to touch."""
+        return self._scratch.memory[-3 * BLOCK :]
+
+    @property
     def _scratch(self) -> Scratch:
         if self._thread.scratch is None:
-            self._thread.scratch = Scratch(BUFFER_BYTES + 2 * BLOCK)
+            self._thread.scratch = Scratch(BUFFER_BYTES + -BUFFER_BYTES % BLOCK + 3 * BLOCK)
         return self._thread.scratch
 
 

@@ -10,7 +10,7 @@ import torch
 
 from weightlib.checkpoint.storage import StoredTensor
 from weightlib.planning.geometry import Along, cell_shape, following
-from weightlib.planning.lazy import Computed, Lazy, Patch, Stack, in_memory
+from weightlib.planning.lazy import Computed, Lazy, Patch, Stack, covering, in_memory
 from weightlib.planning.sources import indices
 from weightlib.planning.steps import Box, Step
 from weightlib.planning.views import Copy, View, copy_of
@@ -19,7 +19,9 @@ from weightlib.splits import Run
 COPY_BYTES = 16 << 20
 TASK_ELEMENTS = 16 << 20
 #: A step's temporaries should stay in the cache, yet outweigh the Python that drives them.
-TILE_ELEMENTS = 512 << 10
+TILE_ELEMENTS = 768 << 10
+#: An operand, a float32 result and one more temporary.
+_SCRATCH_PER_ELEMENT = 12
 
 #: A lazy tensor, and the tensor of the same shape that it is written to.
 Fill: TypeAlias = tuple[Lazy, torch.Tensor]
@@ -100,7 +102,7 @@ class StepTask(NamedTuple):
     @property
     def scratch_bytes(self) -> int:
         tile = next(_tiles(self.step, self.box, TILE_ELEMENTS))
-        return 24 * math.prod(map(len, tile))
+        return _SCRATCH_PER_ELEMENT * self.step.depth * math.prod(map(len, tile))
 
     def views(self, tiled: bool = True) -> Iterator[View]:
         if tiled:
@@ -189,6 +191,8 @@ def evaluate(lazy: Lazy, transfer: Transfer) -> torch.Tensor:
 
 def _region(patch: Patch, tensor: torch.Tensor) -> torch.Tensor:
     """The part of `tensor` that a patch covers, with its axes in the source's order."""
+    if patch[1:] == covering(tensor.shape):
+        return tensor
     strides = [0] * len(patch.runs)
     offset = int(tensor.storage_offset())
     for axis, position, stride in zip(patch.axes, patch.corner, tensor.stride(), strict=True):

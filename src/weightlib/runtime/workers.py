@@ -5,6 +5,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import chain
 from typing import TypeVar
 
 import torch
@@ -12,17 +13,22 @@ import torch
 Item = TypeVar("Item")
 
 
-def run_in_threads(work: Callable[[Item], None], items: Sequence[Item], threads: int) -> None:
-    """Start `work` on the items in order. The first error, or Ctrl-C, stops the rest and is raised."""
+def run_in_threads(
+    work: Callable[[Item], None], items: Sequence[Item], threads: int, for_one: Sequence[Item] = ()
+) -> None:
+    """Start `work` on the items in order. One of the threads does all of `for_one` first.
+
+    The first error, or Ctrl-C, stops the rest and is raised.
+    """
     remaining = iter(items)
     errors: list[BaseException] = []
 
-    def worker(finished: threading.Event) -> None:
+    def worker(own: Sequence[Item], finished: threading.Event) -> None:
         try:
             _use_one_core()
             # Inference mode may write to any tensor: parameters and inference tensors too.
             with torch.inference_mode():
-                for item in remaining:
+                for item in chain(own, remaining):
                     if errors:
                         break
                     work(item)
@@ -33,9 +39,9 @@ def run_in_threads(work: Callable[[Item], None], items: Sequence[Item], threads:
 
     pool: list[tuple[threading.Thread, threading.Event]] = []
     try:
-        for _ in range(min(threads, len(items))):
-            finished = threading.Event()
-            pool.append((threading.Thread(target=worker, args=(finished,), name="weightlib"), finished))
+        for others in reversed(range(min(threads, len(items) + bool(for_one)))):
+            own, finished = () if others else for_one, threading.Event()
+            pool.append((threading.Thread(target=worker, args=(own, finished), name="weightlib"), finished))
             pool[-1][0].start()
         # An interrupted Thread.join would mark its thread as stopped while it still writes.
         for _, finished in pool:

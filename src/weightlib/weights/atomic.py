@@ -96,10 +96,10 @@ class AtomicWeight(Leaf):
 
     def read(self, stored: "StoredModule") -> Plain:
         values = stored.require("weight")
-        self.refuse_packed(stored, values.dtype)
+        self._refuse_packed(stored, values.dtype)
         return Plain(stored.oriented(values), values.dtype)
 
-    def refuse_packed(self, stored: "StoredModule", dtype: torch.dtype) -> None:
+    def _refuse_packed(self, stored: "StoredModule", dtype: torch.dtype) -> None:
         if not is_ordinary_float(dtype) and self._would_misread(stored, dtype):
             raise QuantError(
                 f"{stored.label()} is stored as {dtype}, which no known quantization format claims here, "

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from weightlib.planning.geometry import OUT, Geometry, elementwise, following
+from weightlib.planning.geometry import Geometry, elementwise
 from weightlib.planning.lazy import Lazy, Shape
 from weightlib.planning.steps import Box, Operand, Result, Step
 
@@ -40,10 +40,6 @@ class Component:
     #: Supplies it in place of the stored tensor. With `derive`, returns `None` to say that it has been checked.
     source: Callable[["StoredModule"], Lazy | None] | None = field(default=None, compare=False)
 
-    @property
-    def follows_rows(self) -> bool:
-        return any(along.axis == OUT for _, along in following(self.geometry))
-
 
 @dataclass(frozen=True)
 class QuantFormat:
@@ -62,6 +58,13 @@ class QuantFormat:
     multiple: tuple[int, int] = (1, 1)
     #: The components keep the float weight's axis order, so they are [in, out] where the family's weights are.
     keeps_axis_order: bool = False
+
+
+@dataclass(frozen=True)
+class ShapedFormat(QuantFormat):
+    """A format that states the module's [out, in], which its packed weight does not show."""
+
+    shape: Shape = field(compare=False, kw_only=True)
 
 
 class Plain(NamedTuple):

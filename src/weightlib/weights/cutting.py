@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from weightlib.errors import Problems, SplitError
-from weightlib.planning.geometry import following
-from weightlib.planning.lazy import Lazy
+from weightlib.planning.geometry import following, select_cells
+from weightlib.planning.lazy import Lazy, covering
 from weightlib.splits import Dim, Mesh, Selection
 from weightlib.splits.fused import Axis, segments
 from weightlib.weights.binding import Held
@@ -43,6 +43,8 @@ class Dimensions:
 
 def cut(content: Plain | Packed, selections: Sequence[Selection], is_stack: bool, name: str) -> Plain | Packed:
     """The part of `content` at one selection for each logical axis."""
+    if [selection.runs for selection in selections] == [(run,) for run in covering(content.shape)[0]]:
+        return content
     checks = tuple(check.take(0, selections[0]) for check in content.checks) if is_stack else content.checks
     if isinstance(content, Plain):
         return Plain(take(content.values, selections), content.dtype, checks)
@@ -54,7 +56,7 @@ def cut(content: Plain | Packed, selections: Sequence[Selection], is_stack: bool
         if is_stack:
             value = value.take(0, selections[0])
         for position, along in following(component.geometry):
-            cells = along.select(selections[along.axis], content.shape[along.axis])
+            cells = select_cells(along, selections[along.axis], content.shape[along.axis])
             if cells is None:
                 raise SplitError(
                     f"{name} cannot be cut or reordered exactly: its {component.name} covers {along.elements} "

@@ -171,8 +171,8 @@ def _join(values: Sequence[Lazy], axis: int, name: str) -> Lazy:
 def _segment_rows(part: Held, mesh: Mesh) -> dict[str, int]:
     rows = part.axes[part.row_axis]
     if isinstance(rows, Dim):
-        return {part.stored.segment: len(rows.select(mesh))}
-    return {segment.name: len(segment.dim.select(mesh)) for segment in segments(rows, part.stored.segment)}
+        return {part.stored.segment: len(mesh.share(rows))}
+    return {segment.name: len(mesh.share(segment.dim)) for segment in segments(rows, part.stored.segment)}
 
 
 def _components(share: Packed) -> Iterator[tuple[Component, Lazy]]:
@@ -180,8 +180,8 @@ def _components(share: Packed) -> Iterator[tuple[Component, Lazy]]:
         if component.derive is None:
             yield component, share.tensors[component.name]
         else:
-            value = component.derive(share.shape[-2:])
-            yield component, Lazy.constant(value.expand(*share.shape[:-2], *value.shape), component.name)
+            value, batch = component.derive(share.shape[-2:]), share.shape[:-2]
+            yield component, Lazy.constant(value.expand(*batch, *value.shape) if batch else value, component.name)
 
 
 def _stored_shape(share: Packed, component: Component, value: Lazy) -> Shape:

@@ -64,8 +64,8 @@ class LoraWeight(Variant):
                 content = content._replace(values=target.pasted(content.values, biased))
         return content
 
-    def check_pieces(self, stored: StoredModule) -> None:
-        self.info.check_pieces(stored)
+    def _check_pieces(self, stored: StoredModule) -> None:
+        self.info._check_pieces(stored)
         if find_targets(self.quant, stored, self.declaration):
             raise AdapterError(
                 f"{self.quant.name} adapts {stored.label()}, which a merge_fun puts together. "

@@ -107,7 +107,7 @@ class Leaf(WeightModule):
         """Describe the whole of one of the weight's stored modules. Cutting and fusing come later."""
         raise NotImplementedError
 
-    def check_pieces(self, stored: "StoredModule") -> None:
+    def _check_pieces(self, stored: "StoredModule") -> None:
         """Raise if the module cannot be left to its `merge_fun`, which bypasses `read`."""
 
     def get_components(self) -> list["Leaf"]:
@@ -131,8 +131,8 @@ class Variant(Leaf):
         return False
 
     @classmethod
-    def can_wrap(cls, info: Leaf) -> bool:
-        """Whether `support` is to be asked at all."""
+    def _can_wrap(cls, info: Leaf) -> bool:
+        """What holds for every subclass, whatever its `support` says."""
         return True
 
     @property
@@ -146,8 +146,15 @@ class Variant(Leaf):
     def read(self, stored: "StoredModule") -> "Plain | Packed":
         return self.info.read(stored)
 
-    def check_pieces(self, stored: "StoredModule") -> None:
-        self.info.check_pieces(stored)
+    def _check_pieces(self, stored: "StoredModule") -> None:
+        self.info._check_pieces(stored)
+
+
+class Selector:
+    """A second argument of `create` that can tell when no variant answers to it by mistake."""
+
+    def _check_unclaimed(self, leaf: Leaf) -> None:
+        raise NotImplementedError
 
 
 def known_variants() -> list[type[Variant]]:
@@ -157,12 +164,7 @@ def known_variants() -> list[type[Variant]]:
 
 def wrapped(info: WeightModule, quant: object, variants: list[type[Variant]]) -> WeightModule:
     """`WeightModule.create`, for a caller that has many weights and lists the variants once."""
-    from weightlib.weights.quant import check_known
-
-    created = info._map(lambda leaf: _wrap(leaf, quant, variants))
-    if created is info:
-        check_known(quant, info)
-    return created
+    return info._map(lambda leaf: _wrap(leaf, quant, variants))
 
 
 def subclasses(root: Class) -> Iterator[Class]:
@@ -173,6 +175,8 @@ def subclasses(root: Class) -> Iterator[Class]:
 
 def most_specific(matches: list[Class], subject: str) -> Class:
     """The match that is a subclass of all the others."""
+    if len(matches) == 1:
+        return matches[0]
     finalists = [m for m in matches if not any(other is not m and issubclass(other, m) for other in matches)]
     if len(finalists) > 1:
         names = " and ".join(f"{found.__module__}.{found.__qualname__}" for found in finalists)
@@ -181,5 +185,9 @@ def most_specific(matches: list[Class], subject: str) -> Class:
 
 
 def _wrap(leaf: Leaf, quant: object, variants: list[type[Variant]]) -> Leaf:
-    matches = [variant for variant in variants if variant.can_wrap(leaf) and variant.support(quant, leaf)]
-    return most_specific(matches, leaf.name)(leaf, quant) if matches else leaf
+    matches = [variant for variant in variants if variant.support(quant, leaf) and variant._can_wrap(leaf)]
+    if matches:
+        return most_specific(matches, leaf.name)(leaf, quant)
+    if isinstance(quant, Selector):
+        quant._check_unclaimed(leaf)
+    return leaf

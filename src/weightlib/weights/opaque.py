@@ -95,9 +95,9 @@ def bind_opaque(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None
 
 
 def _pieces(leaf: Leaf, stored: StoredModule) -> list[Lazy]:
-    leaf.check_pieces(stored)
+    leaf._check_pieces(stored)
     pieces = stored.pieces()
-    leaf.declaration.refuse_packed(stored, pieces[0].dtype)
+    leaf.declaration._refuse_packed(stored, pieces[0].dtype)
     return pieces
 
 

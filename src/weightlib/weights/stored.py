@@ -11,8 +11,9 @@ from weightlib.errors import CheckpointError, WeightlibError
 from weightlib.options import LoadConfig
 from weightlib.planning.geometry import elementwise
 from weightlib.planning.lazy import Lazy, Shape, Stack, concat
+from weightlib.planning.sources import sources
 from weightlib.planning.steps import Box, Operand, Result, Step
-from weightlib.runtime.executor import Executor
+from weightlib.runtime.executor import stored_bytes
 from weightlib.splits import Dim, Experts, Heads
 from weightlib.splits.fused import Axis, Reordered
 from weightlib.weights.atomic import CkptWeightInfo
@@ -100,10 +101,10 @@ class StoredModule:
         self.names.claimed.add(name)
         return [Lazy.stored(piece) for piece in self.names.checkpoint.pieces[name]]
 
-    def read_now(self, component: str) -> torch.Tensor:
+    def read_now(self, component: str) -> bytes:
         """A component's data, for a format that keeps its own description in a small tensor."""
         self.names.read_early.update(self.own_names(component))
-        return Executor().tensors([self.require(component)], torch.device("cpu"))[0]
+        return b"".join(map(stored_bytes, sources(self.require(component))))
 
     def allow_zeros(self, component: str) -> None:
         """Accept this tensor even if no declaration uses it, provided that it is all zeros."""
