@@ -66,13 +66,13 @@ def _measure(arguments: argparse.Namespace) -> dict:
     folder.mkdir(parents=True, exist_ok=True)
     paths = {name: checkpoints.prepare(ROWS[name].checkpoint, folder) for name in arguments.rows}
     rows = {}
-    with Runner(device, arguments.seed) as runner:
-        for name, path in paths.items():
-            names = _chosen(ROWS[name].contenders, arguments.contenders)
-            if names:
-                rows[name] = runner.measure(ROWS[name], path, names, max(arguments.repeats, 1))
-                skipped = "".join(f"\nSkipped {peer}: {why}" for peer, why in rows[name]["skipped"].items())
-                print(f"{report.table(rows[name], device != 'cpu')}\n{skipped}\n", flush=True)
+    runner = Runner(device, arguments.seed)
+    for name, path in paths.items():
+        names = _chosen(ROWS[name].contenders, arguments.contenders)
+        if names:
+            rows[name] = runner.measure(ROWS[name], path, names, max(arguments.repeats, 1))
+            skipped = "".join(f"\nSkipped {peer}: {why}" for peer, why in rows[name]["skipped"].items())
+            print(f"{report.table(rows[name], device != 'cpu')}\n{skipped}\n", flush=True)
     if not rows:
         raise SystemExit("none of these rows has any of these contenders")
     return {"machine": _machine(folder, device), "device": device, "repeats": arguments.repeats, "rows": rows}

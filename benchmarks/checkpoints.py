@@ -77,6 +77,8 @@ def prepare(name: str, folder: Path) -> Path:
     synth(draft, dtype="bfloat16", **_SPECS[name])
     if name.startswith("deepseek"):
         _to_block_fp8(draft)
+    elif not _SPECS[name].get("sparse"):
+        _as_published(draft)
     os.sync()  # Dirty pages cannot be evicted.
     return draft.rename(path)
 
@@ -98,6 +100,15 @@ def read_header(file: str) -> tuple[int, dict]:
         tensors = json.loads(stream.read(length))
     tensors.pop("__metadata__", None)
     return 8 + length, tensors
+
+
+def _as_published(path: Path) -> None:
+    """`synth` starts the data on a page, which favours O_DIRECT. safetensors, which writes real models, does not."""
+    from safetensors.torch import load_file, save_file
+
+    for file in weight_files(path):
+        save_file(load_file(file), f"{file}.new", {"format": "pt"})
+        os.replace(f"{file}.new", file)
 
 
 def _to_block_fp8(path: Path) -> None:

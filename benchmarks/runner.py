@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import random
+import select
 import statistics
 import subprocess
 import sys
@@ -16,17 +17,21 @@ import weightlib
 from benchmarks.checkpoints import evict, weight_files
 from benchmarks.contenders import CONTENDERS
 from benchmarks.rows import Row
+from benchmarks.worker import anonymous_bytes
 
 _ROOT = Path(__file__).parent.parent
 _MOST_PRIMED = 5 << 30
 _PRIMED_SPARE = 256 << 20
 _ATTEMPTS = 3
+_SAMPLING_SECONDS = 0.005
 
 
-class Worker:
-    """A process that has imported one contender."""
+class Worker(contextlib.AbstractContextManager):
+    """A new process that imports one contender, and then runs it once."""
 
-    def __init__(self, name: str, environment: dict[str, str]) -> None:
+    def __init__(self, name: str, cold: bool) -> None:
+        contender = CONTENDERS[name]
+        environment = contender.cold_environment if cold else contender.warm_environment
         self._process = subprocess.Popen(
             [sys.executable, "-m", "benchmarks.worker", name],
             stdin=subprocess.PIPE,
@@ -35,36 +40,33 @@ class Worker:
             cwd=_ROOT,
             env=os.environ | {"HF_HUB_OFFLINE": "1"} | environment,
         )
-        self._greeting: dict | None = None
-
-    def why_skipped(self) -> str | None:
-        """Waits for the imports."""
-        if self._greeting is None:
-            self._greeting = json.loads(self._process.stdout.readline() or '{"skipped": "it failed to start"}')
-        return self._greeting.get("skipped")
+        greeting = json.loads(self._process.stdout.readline() or '{"skipped": "it failed to start"}')
+        self.why_skipped: str | None = greeting.get("skipped")
 
     def run(self, request: dict) -> dict:
         print(json.dumps(request), file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
+        peak = 0
+        while not select.select([self._process.stdout], [], [], _SAMPLING_SECONDS)[0]:
+            peak = max(peak, anonymous_bytes(self._process.pid))
+        result = json.loads(self._process.stdout.readline() or '{"error": "the process died"}')
+        if "error" not in result:
+            result["peak_bytes"] = max(peak, result.pop("anonymous_after")) - result.pop("anonymous_before")
+        return result
 
-    def close(self) -> None:
+    def __exit__(self, *error: object) -> None:
         self._process.kill()
         self._process.communicate()
 
 
-class Runner(contextlib.ExitStack):
+class Runner:
     def __init__(self, device: str, seed: int) -> None:
-        super().__init__()
         self._device = device
         self._random = random.Random(seed)
-        self._workers: dict[str, Worker] = {}
         # pip has done this for the peers, but does not for an editable install.
         compileall.compile_dir(Path(weightlib.__file__).parent, quiet=2)
 
     def measure(self, row: Row, path: Path, names: Sequence[str], repeats: int) -> dict:
         skipped = {n: "needs CUDA" for n in names if CONTENDERS[n].needs_cuda and self._device == "cpu"}
-        workers = {name: self._worker(name, row.cold) for name in names if name not in skipped}
-        skipped |= {name: why for name, worker in workers.items() if (why := worker.why_skipped())}
         runs: dict[str, list[dict]] = {name: [] for name in names if name not in skipped}
         files = weight_files(path)
         size = sum(map(os.path.getsize, files))
@@ -74,8 +76,14 @@ class Runner(contextlib.ExitStack):
             evict(files)  # How a file came into the cache decides how quickly it can be mapped.
         for _ in range(min(repeats, row.repeats)):
             for name in self._random.sample(list(runs), len(runs)):
-                if not _is_far_behind(name, runs):
-                    runs[name].append(_run(workers[name], request, files, runs[name]))
+                if _is_far_behind(name, runs):
+                    continue
+                result = _run(name, request, files, runs[name])
+                if "skipped" in result:
+                    skipped[name] = result["skipped"]
+                    del runs[name]
+                else:
+                    runs[name].append(result)
         return {
             "title": row.title,
             "cold": row.cold,
@@ -85,28 +93,22 @@ class Runner(contextlib.ExitStack):
             "contenders": {name: {"label": CONTENDERS[name].label, "runs": runs[name]} for name in runs},
         }
 
-    def _worker(self, name: str, cold: bool) -> Worker:
-        contender = CONTENDERS[name]
-        environment = contender.cold_environment if cold else contender.warm_environment
-        key = f"{name} {environment}"
-        if key not in self._workers:
-            self._workers[key] = Worker(name, environment)
-            self.callback(self._workers[key].close)
-        return self._workers[key]
 
-
-def _run(worker: Worker, request: dict, files: list[str], earlier: list[dict]) -> dict:
-    if not request["loads"]:
-        return worker.run(request)
+def _run(name: str, request: dict, files: list[str], earlier: list[dict]) -> dict:
     size = sum(map(os.path.getsize, files))
+    must_be_warm = request["loads"] and not request["cold"]
     for _ in range(_ATTEMPTS):
-        if not request["cold"]:
-            warm(files)
-        needed = earlier[-1].get("peak_bytes", size) if earlier else size
-        prime_memory(min(max(needed, 0) + _PRIMED_SPARE, _MOST_PRIMED))
-        result = worker.run(request)
+        with Worker(name, request["cold"]) as worker:
+            if worker.why_skipped:
+                return {"skipped": worker.why_skipped}
+            if must_be_warm:
+                warm(files)
+            if request["loads"]:
+                needed = earlier[-1].get("peak_bytes", size) if earlier else size
+                prime_memory(min(max(needed, 0) + _PRIMED_SPARE, _MOST_PRIMED))
+            result = worker.run(request)
         # Something else on the machine may have emptied the cache.
-        if request["cold"] or result.get("disk_bytes", 0) < size // 100:
+        if not must_be_warm or result.get("disk_bytes", 0) < size // 100:
             break
     return result
 

@@ -1,9 +1,8 @@
-"""Imports one contender, then forks a new process for each run that is asked for on standard input."""
+"""One run of one contender: python -m benchmarks.worker NAME. `runner.Worker` is the other end."""
 
 import gc
 import json
 import os
-import select
 import sys
 import time
 import traceback
@@ -14,8 +13,6 @@ import torch
 from benchmarks.checkpoints import evict
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.job import Job
-
-_SAMPLING_SECONDS = 0.005
 
 
 def serve(contender: Contender) -> None:
@@ -28,30 +25,12 @@ def serve(contender: Contender) -> None:
         print(json.dumps({"skipped": str(error)}), file=replies)
         return
     print("{}", file=replies)
-    for line in sys.stdin:
-        print(json.dumps(_run_in_child(contender, json.loads(line))), file=replies)
-
-
-def _run_in_child(contender: Contender, request: dict) -> dict:
-    reading, writing = os.pipe()
-    if not (pid := os.fork()):
-        try:
-            os.write(writing, json.dumps(_measure(contender, request)).encode())
-        except BaseException as error:
-            traceback.print_exc()
-            os.write(writing, json.dumps({"error": repr(error)[:500]}).encode())
-        finally:
-            os._exit(0)
-    os.close(writing)
-    peak = 0
-    with os.fdopen(reading) as pipe:
-        while not select.select([pipe], [], [], _SAMPLING_SECONDS)[0]:
-            peak = max(peak, _anonymous_bytes(pid))
-        result = json.loads(pipe.read() or '{"error": "the process died"}')
-    os.waitpid(pid, 0)
-    if "error" not in result:
-        result["peak_bytes"] = max(peak, result.pop("anonymous_after")) - result.pop("anonymous_before")
-    return result
+    try:
+        result = _measure(contender, json.loads(sys.stdin.readline()))
+    except Exception as error:
+        traceback.print_exc()
+        result = {"error": repr(error)[:500]}
+    print(json.dumps(result), file=replies)
 
 
 def _measure(contender: Contender, request: dict) -> dict:
@@ -62,12 +41,12 @@ def _measure(contender: Contender, request: dict) -> dict:
     if on_gpu:
         torch.zeros(1, device=job.device)  # A server has its context before it loads.
     timed = contender.prepare(job)
-    gc.collect()  # Also takes this process's own copy of the heap, which a fork would put off.
+    gc.collect()  # What the imports left behind is no part of the load.
     if job.cold:
         evict(job.files)
     if on_gpu:
         torch.cuda.synchronize(job.device)
-    before, disk = _anonymous_bytes("self"), _disk_bytes()
+    before, disk = anonymous_bytes("self"), _disk_bytes()
     started = time.perf_counter()
     outputs = timed()
     if on_gpu:
@@ -76,7 +55,7 @@ def _measure(contender: Contender, request: dict) -> dict:
         "seconds": time.perf_counter() - started,
         "disk_bytes": _disk_bytes() - disk,
         "anonymous_before": before,
-        "anonymous_after": _anonymous_bytes("self"),
+        "anonymous_after": anonymous_bytes("self"),
     }
     if isinstance(outputs, dict):
         result["kept_bytes"] = sum(tensor.nbytes for tensor in outputs.values())
@@ -108,7 +87,7 @@ def _field(path: str, name: str) -> int:
         return next((int(line.split()[1]) for line in lines if line.startswith(name)), 0)
 
 
-def _anonymous_bytes(pid: int | str) -> int:
+def anonymous_bytes(pid: int | str) -> int:
     return _field(f"/proc/{pid}/status", "RssAnon:") << 10
 
 

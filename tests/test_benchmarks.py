@@ -33,8 +33,8 @@ def test_peers_make_the_same_tensors(folders, row, peer):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
 def test_a_run_is_reported_and_wrong_outputs_are_noticed(folders):
-    with Runner("cpu", seed=0) as runner:
-        row = runner.measure(ROWS["tp8-warm"], folders / "llama", ["weightlib", "map", "instanttensor"], repeats=1)
+    runner = Runner("cpu", seed=0)
+    row = runner.measure(ROWS["tp8-warm"], folders / "llama", ["weightlib", "map", "instanttensor"], repeats=1)
     assert list(row["skipped"]) == ["instanttensor"]
     assert "| map and copy |" in report.table(row)
     assert "speed-up over map and copy" in targets.table({"device": "cpu", "rows": {"tp8-warm": row}})
