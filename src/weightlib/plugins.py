@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 from functools import cache
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint, distributions, entry_points
 
 from weightlib.errors import DeclarationError
 
@@ -15,8 +15,10 @@ _BUILT_IN_PACKAGES = ("weightlib.models", "weightlib.quant", "weightlib.lora")
 def load_plugins() -> None:
     """Import the built-in plugins and every installed one, once."""
     load_built_ins()
-    for entry in entry_points(group=GROUP):
-        _load(entry)
+    # Parsing every package's entry points takes longer than seeing that none has ours.
+    if any(GROUP in (package.read_text("entry_points.txt") or "") for package in distributions()):
+        for entry in entry_points(group=GROUP):
+            _load(entry)
 
 
 @cache

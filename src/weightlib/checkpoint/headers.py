@@ -9,6 +9,7 @@ from typing import NamedTuple
 from weightlib.checkpoint import limits, safetensors_file, torch_file
 from weightlib.checkpoint.damage import describe_impostor, within_memory
 from weightlib.checkpoint.folder import Folder, read_bytes
+from weightlib.checkpoint.local import LocalFolder
 from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.errors import CheckpointError, Problems
 
@@ -43,10 +44,10 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
     headers, problems, count = {}, Problems(), 0
     pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib-header")
     try:
-        # The first is read in this thread, so a single file starts no other.
+        # Starting a thread takes longer than reading a local header.
+        is_quick = isinstance(folder, LocalFolder) and len(filenames) <= _THREADS
         reads = [partial(read, filename) for filename in filenames]
-        results = [*reads[:1], *(_start(pool, other) for other in reads[1:])]
-        for filename, result in zip(filenames, results, strict=True):
+        for filename, result in zip(filenames, reads if is_quick else [_start(pool, r) for r in reads], strict=True):
             with problems.collect():
                 headers[filename] = result()
                 count += len(headers[filename].tensors)

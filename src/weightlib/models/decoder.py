@@ -120,8 +120,9 @@ class Decoder(Family):
         if self.qk_norm:
             yield norm(f"{ATTENTION}.q_norm", self.heads.width)
             yield norm(f"{ATTENTION}.k_norm", self.heads.width)
-        yield self.cache_scales()
+        yield self.cache_scales
 
+    @cached_property
     def cache_scales(self) -> WeightModule:
         """The scales of a quantized KV cache: scalars, unless the config says that each head has its own."""
         if not _scales_each_head(self.config.quantization_config or {}):

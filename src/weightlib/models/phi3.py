@@ -14,7 +14,7 @@ class Phi3(Decoder):
     def attention(self, index: int) -> Iterable[WeightModule]:
         yield linear(f"{ATTENTION}.qkv_proj", self.qkv, self.hidden)
         yield linear(f"{ATTENTION}.o_proj", self.hidden, self.heads)
-        yield self.cache_scales()
+        yield self.cache_scales
 
     def feed_forward(self, index: int) -> Iterable[WeightModule]:
         yield linear(f"{MLP}.gate_up_proj", Fused(gate=self.ffn, up=self.ffn), self.hidden)

@@ -69,7 +69,8 @@ class Executor:
         files = [storage for storage in held if isinstance(storage, Storage)]
         for device in {storage.device for storage in held if isinstance(storage, torch.Tensor)}:
             staging.wait_for(device)
-        run_in_threads(lambda storage: storage.prepare(), files, _PARALLEL_DOWNLOADS)
+        unprepared = [file for file in files if type(file).prepare is not Storage.prepare]
+        run_in_threads(lambda file: file.prepare(), unprepared, _PARALLEL_DOWNLOADS)
         with contextlib.closing(Reader(files, self._method)) as reader:
             yield reader
         self.bytes_read += reader.bytes_read

@@ -51,14 +51,15 @@ def bind(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> Bo
 
 def locate(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> list[StoredModule]:
     """The weight's stored modules, in the spelling that this checkpoint uses."""
-    declaration = leaf.declaration
+    declaration, components = leaf.declaration, leaf.stored_as
 
     def find(spellings: Sequence[str]) -> str | None:
         for spelling in spellings:
             template = names.resolve(spelling, layer)
             first = template if isinstance(template, Verbatim) else template.replace(EXPERT, "0")
-            if any(names.companion(first, component) in names.tensors for component in leaf.stored_as):
-                return template
+            for component in components:
+                if names.companion(first, component) in names.tensors:
+                    return template
         return None
 
     infos, found = declaration.weights, [find(info.spellings) for info in declaration.weights]
@@ -66,6 +67,8 @@ def locate(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> 
         if not any(found) and any(others := [find(info.spellings) for info in alternative]):
             infos, found = alternative, others
 
+    if not any(found) and all(info.optional and not info.tied_to for info in infos):
+        return []
     modules = []
     for info, template, (segment, axes) in zip(infos, found, stored_axes(declaration, infos), strict=True):
         borrowed = None if template else find(info.ties)
