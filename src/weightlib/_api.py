@@ -23,13 +23,13 @@ from weightlib.loading.plan import Plan
 from weightlib.loading.result import LoadStats, Weights
 from weightlib.options import LoadConfig
 from weightlib.plugins import load_built_ins
-from weightlib.weights.adapter import Adapter
+from weightlib.weights.adapters.option import Adapter
+from weightlib.weights.adapters.unmerged import LoraFactors, LoraShare
+from weightlib.weights.adapters.variant import LoraWeight
 from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
-from weightlib.weights.lora import LoraWeight
 from weightlib.weights.module import CompositeWeight, WeightModule
 from weightlib.weights.outputs import PackedModule
 from weightlib.weights.quant import QuantConfig, QuantWeight
-from weightlib.weights.unmerged import LoraFactors, LoraShare
 
 __all__ = [
     "Adapter",

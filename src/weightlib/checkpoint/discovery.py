@@ -17,7 +17,8 @@ _FORMATS = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))  # In order of 
 INDEX_SUFFIX = ".index.json"
 WEIGHTS_SUFFIXES = tuple(suffix for suffixes in _FORMATS for suffix in suffixes)
 ADAPTER = "adapter_model"
-SHARDS_MANIFEST = "weightlib-shards.json"
+#: The manifests that weightlib's writers leave. The last is there from before the first file until after the others.
+SHARDS, CHECKSUMS, INCOMPLETE = "weightlib-shards.json", "weightlib-checksums.json", "weightlib-incomplete.json"
 #: The stems that transformers and diffusers look for.
 _STEM = "(model|pytorch_model|diffusion_pytorch_model)"
 _USUAL = re.compile(rf"{_STEM}(-\d+-of-\d+)?\.(safetensors|bin|pt|pth|ckpt)(\.index\.json)?")
@@ -45,7 +46,15 @@ class Presharded(CheckpointError):
         return error
 
 
-class Selection(NamedTuple):
+class IsAdapter(CheckpointError):
+    """The source holds an adapter. Tools catch this, and open it as one."""
+
+    @classmethod
+    def at(cls, name: str) -> Self:
+        return cls(f"{name} holds a LoRA adapter, not a model. Pass its base model as the source, and this as lora=")
+
+
+class FileSet(NamedTuple):
     """The files of one set of weights, in natural order, and the index that lists them, if any."""
 
     filenames: list[str]
@@ -53,47 +62,41 @@ class Selection(NamedTuple):
     weight_map: dict[str, str] | None = None
 
 
-def select_file(folder: Folder, filename: str) -> Selection:
+def select_file(folder: Folder, filename: str) -> FileSet:
     """The weights of a source that names one file or index."""
-    return _read_index(folder, filename) if filename.endswith(".json") else Selection([filename])
+    return _read_index(folder, filename) if filename.endswith(".json") else FileSet([filename])
 
 
-def select_model(folder: Folder) -> Selection:
+def select_model(folder: Folder) -> FileSet:
     present = folder.filenames()
-    if SHARDS_MANIFEST in present:
+    if SHARDS in present:
         raise Presharded.at(folder)
-    if "weightlib-incomplete.json" in present and "weightlib-checksums.json" not in present:
+    if INCOMPLETE in present and CHECKSUMS not in present:
         raise CheckpointError(
             f"{folder.name} is incomplete: the command that writes it is still running, or was stopped. "
             "Run it again to finish it"
         )
     has_adapter = any(name.startswith(ADAPTER) for name in present)
-    selection = _select(folder, [n for n in present if not _NOT_WEIGHTS.match(n) and not n.startswith(ADAPTER)])
-    if selection is None:
+    chosen = _select(folder, [n for n in present if not _NOT_WEIGHTS.match(n) and not n.startswith(ADAPTER)])
+    if chosen is None:
         is_adapter = has_adapter or "adapter_config.json" in present
-        raise adapter_is_not_a_model(folder.name) if is_adapter else _no_weights(folder, present)
+        raise IsAdapter.at(folder.name) if is_adapter else _no_weights(folder, present)
     if has_adapter:
         _log.warning("%s also holds an adapter, which is merged only if it is passed as lora=", printable(folder.name))
-    return selection
+    return chosen
 
 
-def select_adapter(folder: Folder) -> Selection:
+def select_adapter(folder: Folder) -> FileSet:
     present = folder.filenames()
-    if selection := _select(folder, [name for name in present if name.startswith(ADAPTER)]):
-        return selection
+    if chosen := _select(folder, [name for name in present if name.startswith(ADAPTER)]):
+        return chosen
     raise CheckpointError(
         f"{folder.name} has no {ADAPTER}.safetensors or {ADAPTER}.bin"
         f"{did_you_mean(f'{ADAPTER}.safetensors', present)}. Pass the folder that PEFT saved the adapter in"
     )
 
 
-def adapter_is_not_a_model(name: str) -> CheckpointError:
-    return CheckpointError(
-        f"{name} holds a LoRA adapter, not a model. Pass its base model as the source, and this as lora="
-    )
-
-
-def _select(folder: Folder, names: list[str]) -> Selection | None:
+def _select(folder: Folder, names: list[str]) -> FileSet | None:
     usual = _in_natural_order(name for name in names if _USUAL.fullmatch(name) and not name.endswith(INDEX_SUFFIX))
     if usual:
         names = [name for name in names if not _is_copy(name, usual)]
@@ -102,11 +105,11 @@ def _select(folder: Folder, names: list[str]) -> Selection | None:
         own = [name for name in names if name.removesuffix(INDEX_SUFFIX).endswith(suffixes)]
         indexes = [name for name in own if name.endswith(INDEX_SUFFIX)]
         files = _in_natural_order(name for name in own if not name.endswith(INDEX_SUFFIX))
-        if selection := _select_among(folder, files, indexes):
-            if usual and not selection.index_name and set(usual).isdisjoint(files):
+        if chosen := _select_among(folder, files, indexes):
+            if usual and not chosen.index_name and set(usual).isdisjoint(files):
                 # value_head.safetensors must not pass for a copy of pytorch_model.bin.
                 raise _rivals(folder, [_label(files), _label(usual)])
-            return selection
+            return chosen
         orphaned_indexes += indexes
     # Reading it reports its shards as missing.
     return _read_index(folder, min(orphaned_indexes)) if orphaned_indexes else None
@@ -126,11 +129,11 @@ def _rivals(folder: Folder, sets: list[str]) -> CheckpointError:
     )
 
 
-def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selection | None:
+def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> FileSet | None:
     indexed = [_read_index(folder, index) for index in sorted(indexes)]
     # An index with none of its shards is left over from the model that this one was made from.
     live = [s for s in indexed if any(map(folder.has, s.filenames))]
-    listed = {name for selection in live for name in selection.filenames}
+    listed = {name for chosen in live for name in chosen.filenames}
     unlisted = [name for name in files if name not in listed]
     series = _numbered_series(unlisted)
     single = [name for name in unlisted if _USUAL.fullmatch(name) and not _SHARD.fullmatch(name)]
@@ -151,7 +154,7 @@ def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> Selec
         raise CheckpointError(
             *(f"{folder.path(name)} is missing from the numbered shards. Download it again" for name in missing)
         )
-    return Selection(files)
+    return FileSet(files)
 
 
 def _numbered_series(files: list[str]) -> list[list[str]]:
@@ -176,7 +179,7 @@ def _label(shards: list[str]) -> str:
     return shards[0] if len(shards) == 1 else f"{shards[0]} to {shards[-1]}"
 
 
-def _read_index(folder: Folder, index: str) -> Selection:
+def _read_index(folder: Folder, index: str) -> FileSet:
     name = folder.path(index)
     contents = folder.read_json(index)
     if contents is None:
@@ -196,7 +199,7 @@ def _read_index(folder: Folder, index: str) -> Selection:
     plain = {entry: _inside_folder(entry, name) for entry in entries}
     if any(entry != filename for entry, filename in plain.items()):
         weight_map = {tensor: plain[entry] for tensor, entry in weight_map.items()}
-    return Selection(_in_natural_order(set(plain.values())), index, weight_map)
+    return FileSet(_in_natural_order(set(plain.values())), index, weight_map)
 
 
 def _inside_folder(entry: str, index: str) -> str:

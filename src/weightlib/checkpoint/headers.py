@@ -46,7 +46,7 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
     try:
         # Starting a thread takes longer than reading a local header.
         is_quick = isinstance(folder, LocalFolder) and len(filenames) <= _THREADS
-        reads = [partial(read, filename) for filename in filenames]
+        reads: list[Callable[[], Header]] = [partial(read, filename) for filename in filenames]
         for filename, result in zip(filenames, reads if is_quick else [_start(pool, r) for r in reads], strict=True):
             with problems.collect():
                 headers[filename] = result()

@@ -10,7 +10,7 @@ import torch
 from weightlib.checkpoint import discovery
 from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.checkpoint.config import ConfigSource, ModelConfig, from_meta_params, to_model_config
-from weightlib.checkpoint.discovery import Selection
+from weightlib.checkpoint.discovery import FileSet
 from weightlib.checkpoint.folder import Folder
 from weightlib.checkpoint.headers import Header, read_headers
 from weightlib.checkpoint.names import without_wrappers
@@ -32,7 +32,7 @@ def open_checkpoint(source: Source, *, revision: str | None = None, config: Conf
     given = None if config is None else to_model_config(config)
     checkpoint = _open(source, revision, discovery.select_model)
     if checkpoint is not source and any(name.startswith(discovery.ADAPTER) for name in checkpoint.filenames):
-        raise discovery.adapter_is_not_a_model(checkpoint.name)
+        raise discovery.IsAdapter.at(checkpoint.name)
     if given is not None:
         return dataclasses.replace(checkpoint, config=given)
     return checkpoint if checkpoint is source else dataclasses.replace(checkpoint, config=_read_config(checkpoint))
@@ -43,7 +43,7 @@ def open_adapter_files(source: Source, revision: str | None = None) -> Checkpoin
     return _open(source, revision, discovery.select_adapter)
 
 
-def _open(source: Source, revision: str | None, select: Callable[[Folder], Selection]) -> Checkpoint:
+def _open(source: Source, revision: str | None, select: Callable[[Folder], FileSet]) -> Checkpoint:
     if isinstance(source, str | os.PathLike):
         folder, filename = open_folder(source, revision)
         if filename is None:
@@ -97,20 +97,20 @@ def _why_unusable(key: object, value: object) -> str | None:
     return None
 
 
-def _from_files(name: str, folder: Folder, selection: Selection) -> Checkpoint:
-    headers = read_headers(folder, selection.filenames)
+def _from_files(name: str, folder: Folder, chosen: FileSet) -> Checkpoint:
+    headers = read_headers(folder, chosen.filenames)
     tensors: dict[str, StoredTensor] = {}
     copies: dict[str, list[StoredTensor]] = {}
     for header in headers.values():
         for key in tensors.keys() & header.tensors.keys():
             copies.setdefault(key, [tensors[key]]).append(header.tensors[key])
         tensors.update(header.tensors)
-    if selection.weight_map is not None:
-        _check_index(folder, selection, headers, tensors)
+    if chosen.weight_map is not None:
+        _check_index(folder, chosen, headers, tensors)
     pieces = {}
     for key in sorted(copies):
-        if selection.weight_map and key in selection.weight_map:
-            tensors[key] = headers[selection.weight_map[key]].tensors[key]
+        if chosen.weight_map and key in chosen.weight_map:
+            tensors[key] = headers[chosen.weight_map[key]].tensors[key]
         else:
             tensors[key], pieces[key] = copies[key][0], tuple(copies[key])
     files = tuple(header.file for header in headers.values())
@@ -118,11 +118,11 @@ def _from_files(name: str, folder: Folder, selection: Selection) -> Checkpoint:
 
 
 def _check_index(
-    folder: Folder, selection: Selection, headers: dict[str, Header], everywhere: dict[str, StoredTensor]
+    folder: Folder, chosen: FileSet, headers: dict[str, Header], everywhere: dict[str, StoredTensor]
 ) -> None:
-    assert selection.weight_map is not None and selection.index_name is not None
+    assert chosen.weight_map is not None and chosen.index_name is not None
     held = {filename: header.tensors for filename, header in headers.items()}
-    absent = [(key, filename) for key, filename in selection.weight_map.items() if key not in held[filename]]
+    absent = [(key, filename) for key, filename in chosen.weight_map.items() if key not in held[filename]]
     problems: list[str] = []
     for key, filename in absent:
         if key in everywhere:
@@ -130,7 +130,7 @@ def _check_index(
         else:
             hint = did_you_mean(key, held[filename]) if len(problems) < _HINTED_PROBLEMS else ""
         problems.append(
-            f"{folder.path(selection.index_name)} lists {key!r} in {filename}, which does not hold it{hint}. "
+            f"{folder.path(chosen.index_name)} lists {key!r} in {filename}, which does not hold it{hint}. "
             "Download the index and its shards again, from one revision"
         )
     if problems:

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from fsspec.asyn import sync
 
-from weightlib.checkpoint.discovery import INDEX_SUFFIX, SHARDS_MANIFEST, WEIGHTS_SUFFIXES
+from weightlib.checkpoint.discovery import INDEX_SUFFIX, SHARDS, WEIGHTS_SUFFIXES
 from weightlib.checkpoint.folder import Denied, Folder
 from weightlib.checkpoint.ranges import TIMEOUT, Filler, RangedFile, range_header
 from weightlib.checkpoint.remote import ask, connect
@@ -56,8 +56,8 @@ class WebFolder(Folder):
             raise Denied(
                 f"{error}. If this server denies files that are absent, pass the URL of the weights file or index"
             ) from None
-        if not found and self.has(SHARDS_MANIFEST):
-            return {SHARDS_MANIFEST}
+        if not found and self.has(SHARDS):
+            return {SHARDS}
         if not found:
             raise CheckpointError(
                 f"{self.name} has none of {', '.join(_USUAL_FILES)} or their indexes. "

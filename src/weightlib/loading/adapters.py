@@ -8,8 +8,8 @@ from weightlib.errors import ConfigError, Problems
 from weightlib.loading.model import share_of, walk_model
 from weightlib.options import LoadConfig, resolve_options
 from weightlib.runtime.executor import Executor
-from weightlib.weights.adapter import Adapter
-from weightlib.weights.unmerged import LoraShare, UnmergedPlan, open_unmerged
+from weightlib.weights.adapters.option import Adapter
+from weightlib.weights.adapters.unmerged import LoraShare, UnmergedPlan, open_unmerged
 
 
 def load_lora(

@@ -112,7 +112,7 @@ class Arrivals:
 
 def without_tied_copies(base: Checkpoint, model: PlannedModel) -> Checkpoint:
     """Where a tied head is stored too, and is equal, forget it, so that updating either name updates both."""
-    modules = (bound.parts[0][0].stored for bound in (model.planner.bound if model.planner else ()))
+    modules = (bound.first.stored for bound in (model.planner.bound if model.planner else ()))
     tied = [stored.header() for stored in modules if stored.info.ties and not stored.borrowed_from]
     if len(tied) != 2 or tied[0] is None or tied[1] is None or not _are_equal(tied[0], tied[1]):
         return base
@@ -129,7 +129,7 @@ def _are_equal(first: StoredTensor, second: StoredTensor) -> bool:
 def _unstacked(bound: Bound, stack: torch.Tensor, name: str) -> Iterator[StoredTensor]:
     names = [[own for held in experts for own in held.stored.own_names()] for experts in bound.parts]
     rows = [experts[0].content.shape[1] for experts in bound.parts]
-    if stack.shape[:2] != (len(names[0]), sum(rows)) or not bound.parts[0][0].stored.has("weight"):
+    if stack.shape[:2] != (len(names[0]), sum(rows)) or not bound.first.stored.has("weight"):
         raise CheckpointError(
             f"{name} is {list(stack.shape)}, but the loaded model has {len(names[0])} experts of {sum(rows)} rows: "
             "pass the full tensor, in the form that the checkpoint has"

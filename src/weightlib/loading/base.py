@@ -10,8 +10,8 @@ from weightlib.checkpoint import Checkpoint, Handle, Source, Storage, StoredTens
 from weightlib.checkpoint.names import clean_name
 from weightlib.errors import ReadError
 from weightlib.planning.lazy import in_memory
-from weightlib.weights.adapter import Adapter
-from weightlib.weights.adapter_index import OpenAdapter
+from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.weights.adapters.option import Adapter
 
 _STRETCHES = 16
 

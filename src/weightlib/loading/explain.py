@@ -22,8 +22,8 @@ def explain(blueprint: Blueprint, name: str) -> str:
         computed = any(isinstance(patch.source, Computed) for patch in output.value.patches)
         tier = "a local step on the rank's share" if computed else "a copy"
         lines = [f"{name}: {list(output.shape)} {output.dtype}, {output.nbytes:,} bytes, {tier}"]
-        if name in blueprint.aliases:
-            lines.append(f"  shares memory with {blueprint.aliases[name]}")
+        if name in blueprint.ties.same:
+            lines.append(f"  shares memory with {blueprint.ties.same[name]}")
         lines += _patches(output.value, 1)
     else:
         raise UnknownNameError(

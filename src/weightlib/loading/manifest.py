@@ -10,10 +10,6 @@ from weightlib.checkpoint import Folder
 from weightlib.errors import CheckpointError
 
 VERSION = 1
-CHECKSUMS = "weightlib-checksums.json"
-SHARDS = "weightlib-shards.json"
-#: Present from before a writer's first file until after its manifest.
-INCOMPLETE = "weightlib-incomplete.json"
 
 
 def _inside_folder(name: str) -> str:

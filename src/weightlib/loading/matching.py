@@ -57,14 +57,14 @@ class Matcher:
                 problems.add(CheckpointError(f"{name} and {matched[place].name} both match {place}: pass rename="))
         if unplaced and model.family and model.blueprint.options.layout == "checkpoint":
             self._match_fused(checkpoint, model, roots, unplaced, matched)
-        for name, other in model.blueprint.aliases.items():
+        for name, other in model.blueprint.ties.same.items():
             if (place := self._find(name, roots)) is not None:
                 matched.setdefault(place, outputs[other])
 
         self._report_unfilled(matched, unplaced, checkpoint, problems)
         placed = [output.name for output in matched.values()]
         for name in unplaced:
-            is_copy = model.blueprint.aliases.get(name) in placed
+            is_copy = model.blueprint.ties.same.get(name) in placed
             if not (is_copy or self._may_leave_out(name, roots, placed)):
                 problems.add(
                     CheckpointError(

@@ -12,8 +12,8 @@ from weightlib.options import LoadConfig, cuts_anything
 from weightlib.planning.lazy import Lazy
 from weightlib.splits import Experts, Heads, Part, Vocab
 from weightlib.splits.placement import stage_layers
-from weightlib.weights.adapter import open_adapters
-from weightlib.weights.adapter_index import OpenAdapter
+from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.weights.adapters.option import open_adapters
 from weightlib.weights.atomic import AsStored, CkptWeightInfo
 from weightlib.weights.blueprint import Blueprint
 from weightlib.weights.family import Family, find_family, known_model_types
@@ -120,7 +120,7 @@ def share_of(planner: Planner, layers: range) -> Share:
             vocab = range(start, start + len(rows.real))
     experts = {}
     for bound in planner.bound:
-        axes = bound.parts[0][0].axes
+        axes = bound.first.axes
         if axes and isinstance(axes[0], Experts) and bound.layer is not None and bound.layer in layers:
             experts[bound.layer] = tuple(e for e in axes[0].select(planner.mesh(bound.layer)) if e is not None)
     own_heads = heads.get("heads", range(0))
@@ -173,7 +173,7 @@ def _check_expert_options(planner: Planner) -> None:
     placement = planner.options.expert_placement
     if placement is None or planner.problems:
         return
-    sparse = {bound.layer for bound in planner.bound if bound.parts[0][0].stored.is_stack}
+    sparse = {bound.layer for bound in planner.bound if bound.first.stored.is_stack}
     if not sparse:
         planner.problems.add(SplitError("expert_placement is given, but this model has no experts: leave it out"))
     elif isinstance(placement, dict) and (extra := [layer for layer in placement if layer not in sparse]):

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from weightlib.checkpoint import Checkpoint, Folder, ModelConfig, Storage, StoredTensor
+from weightlib.checkpoint.discovery import SHARDS
 from weightlib.checkpoint.headers import read_headers
 from weightlib.checkpoint.local import LocalHandle
 from weightlib.errors import CheckpointError, ConfigError, Problems, ReadError, SplitError
-from weightlib.loading.manifest import SHARDS
 from weightlib.loading.model import PlannedModel, Share
 from weightlib.loading.rankfile import RANGES, PackedRecord, RankRecord, ShardManifest, recorded_options
 from weightlib.options import LoadConfig, mesh_of
@@ -139,8 +139,8 @@ def _add_outputs(blueprint: Blueprint, record: RankRecord, stored: dict[str, Sto
             packed=packed.get(output.module) if output.packed else None,
             expert_layer=output.expert_layer,
         )
-    blueprint.aliases |= record.same_as
-    blueprint.claimed_ties |= record.tied_to
+    blueprint.ties.same |= record.same_as
+    blueprint.ties.claimed |= record.tied_to
 
 
 def _packed_modules(records: dict[str, PackedRecord]) -> dict[str, PackedModule]:
@@ -163,7 +163,7 @@ class _Mapped(Blueprint):
             for name, output in self.outputs.items():
                 if not output.nbytes:
                     tensors[name] = torch.empty(output.shape, dtype=output.dtype, device="cpu")
-                elif name not in self.aliases:
+                elif name not in self.ties.same:
                     stored = output.source.patches[0].source
                     assert isinstance(stored, StoredTensor) and isinstance(stored.storage, Storage)
                     if stored.storage not in regions:

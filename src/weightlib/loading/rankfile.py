@@ -14,7 +14,7 @@ from weightlib.errors import CheckpointError
 from weightlib.loading.manifest import FileName, Job, Manifest, Record
 from weightlib.options import LoadConfig, mesh_of
 from weightlib.runtime.executor import stored_bytes
-from weightlib.weights.adapter import open_adapters
+from weightlib.weights.adapters.option import open_adapters
 
 METADATA_KEY = "weightlib"
 #: The fields of `Share` that are ranges.

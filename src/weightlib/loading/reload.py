@@ -16,6 +16,7 @@ from weightlib.loading.resident import Resident
 from weightlib.loading.teamwork import Teamwork
 from weightlib.loading.update import Update
 from weightlib.options import LoadConfig
+from weightlib.weights.contents import is_ordinary_float
 
 Stream: TypeAlias = Iterable[tuple[str, torch.Tensor]]
 _CHANGEABLE = {"lora", "expert_placement", "revision"}
@@ -35,9 +36,7 @@ def reload(
         options = resident.options.replace(**{**held, "revision": None, **changes})
         if options.layout == "checkpoint" and options.expert_placement != resident.options.expert_placement:
             raise ConfigError("a new expert_placement needs layout='fused', whose names stay when experts move")
-        # A trainer's wider floats must be rounded as the base's were before they are quantized, as arrivals are.
-        rounds = options.quantize and isinstance(whole, Mapping) and _is_float_base(resident.base)
-        if whole is not None and not (partial or rounds):
+        if whole is not None and not partial and not _needs_rounding(resident.base, whole, options):
             given, model = plan_source(whole, options, fallback=resident.model_config)
             update, options = Update(resident, given, model), model.blueprint.options
             update.choose_all(remembered(given, whole))
@@ -77,12 +76,11 @@ def _to_base(resident: Resident, options: LoadConfig, piecemeal: bool) -> Update
     return Update(resident, base, model)
 
 
-def _is_float_base(base: Checkpoint | None) -> bool:
-    return (
-        base is not None
-        and not base.pieces
-        and all(t.dtype.itemsize > 1 and t.dtype.is_floating_point for t in base.values())
-    )
+def _needs_rounding(base: Checkpoint | None, source: Source, options: LoadConfig) -> bool:
+    """Quantizing works in the stored dtype, so a trainer's wider floats must go through the base's plan."""
+    if not (options.quantize and isinstance(source, Mapping)) or base is None or base.pieces:
+        return False
+    return all(is_ordinary_float(tensor.dtype) for tensor in base.values())
 
 
 def _checkpoints(stream: object) -> Iterator[Checkpoint]:

@@ -17,7 +17,7 @@ from weightlib.planning.sources import by_leading_index
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.staging import wait_for
 from weightlib.splits import Mesh
-from weightlib.weights.adapter import Adapter
+from weightlib.weights.adapters.option import Adapter
 from weightlib.weights.blueprint import Blueprint, PostProcess, fill_of
 from weightlib.weights.contents import is_ordinary_float
 from weightlib.weights.opaque import Opaque
@@ -99,14 +99,14 @@ def _matched(resident: Resident, model: PlannedModel) -> tuple[dict[str, Output]
     """The new outputs under the resident names and in the resident dtypes, and which must share memory."""
     blueprint, new_root = model.blueprint, model.root
     rename = resident.options.layout == "checkpoint" and new_root != resident.root
-    available = blueprint.outputs | {name: blueprint.outputs[other] for name, other in blueprint.aliases.items()}
+    available = blueprint.outputs | {name: blueprint.outputs[other] for name, other in blueprint.ties.same.items()}
     opaque = {weight.name for weight, _ in blueprint.opaque}
     problems = Problems()
     old_heads, new_heads = ((share.heads, share.kv_heads) for share in (resident.share, model.share))
     if old_heads != new_heads and all(old_heads + new_heads):
         problems.add(CheckpointError(f"the new source's config divides attention into other heads. {_AFRESH}"))
     matched: dict[str, Output] = {}
-    used = set(blueprint.aliases)
+    used = set(blueprint.ties.same)
     for name, old in resident.outputs.items():
         key = new_root + name.removeprefix(resident.root) if rename and name not in available else name
         used.add(key)
@@ -122,7 +122,7 @@ def _matched(resident: Resident, model: PlannedModel) -> tuple[dict[str, Output]
     shared = dict(resident.shared)
     for key in sorted((available.keys() | opaque) - used):
         # A trainer's state_dict lists a tied head that the files left out.
-        twin = blueprint.claimed_ties.get(key, "")
+        twin = blueprint.ties.claimed.get(key, "")
         twin = resident.root + twin.removeprefix(new_root) if rename and twin else twin
         if twin in matched:
             matched[key] = available[key]._replace(source=available[key].source.to(matched[twin].dtype))

@@ -6,8 +6,8 @@ from weightlib.errors import AdapterError
 from weightlib.planning.geometry import IN, OUT, Along, elementwise
 from weightlib.planning.lazy import Lazy
 from weightlib.planning.steps import Box, Operand
-from weightlib.weights.adapter_factors import Update, check_finite
-from weightlib.weights.lora import LoraWeight
+from weightlib.weights.adapters.factors import Update, check_finite
+from weightlib.weights.adapters.variant import LoraWeight
 
 _MAGNITUDE = "lora_magnitude_vector"
 

@@ -4,8 +4,8 @@ import torch
 
 from weightlib.planning.lazy import Lazy
 from weightlib.planning.steps import Box
-from weightlib.weights.adapter_factors import Update
-from weightlib.weights.lora import LoraWeight
+from weightlib.weights.adapters.factors import Update
+from weightlib.weights.adapters.variant import LoraWeight
 
 
 class PlainLora(LoraWeight):

@@ -1,8 +1,7 @@
 """The one executor: writes lazy tensors into real ones, in parallel and in bounded memory."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -10,13 +9,13 @@ from weightlib.checkpoint.folder import read_bytes
 from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.collector import collector_paused
 from weightlib.planning.lazy import Lazy
-from weightlib.planning.views import Copy, View, row_major, strides_of
+from weightlib.planning.views import View, row_major, strides_of
 from weightlib.runtime import staging
 from weightlib.runtime.batches import batched
-from weightlib.runtime.convert import convert
 from weightlib.runtime.memory import allocate, bytes_of
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.reader import Reader
+from weightlib.runtime.routing import Router
 from weightlib.runtime.tasks import Fill, Task, tasks_for
 from weightlib.runtime.workers import Budget, run_in_threads
 
@@ -81,7 +80,7 @@ class Executor:
         """Run tasks on threads, with `reader` doing their copies from files to host memory."""
         budget = Budget(SCRATCH_BYTES)
         with (
-            contextlib.closing(_Router(reader.read)) as router,
+            contextlib.closing(Router(reader.read)) as router,
             progress_bar(lambda: sum(task.nbytes for task in tasks), self._progress) as bar,
         ):
 
@@ -143,44 +142,3 @@ def survey(tasks: Sequence[Task]) -> tuple[list[Task], list[StoredTensor]]:
 def position_of(view: View) -> tuple[str, int]:
     storage = view.tensor.storage
     return (storage.name, view.start) if isinstance(storage, Storage) else ("", 0)
-
-
-class _Router:
-    """Sends each copy the way that its two ends need."""
-
-    def __init__(self, read: Callable[[Copy], None]) -> None:
-        self._read = read
-        self._lock = threading.Lock()
-        self._rings: dict[torch.device, staging.Ring | None] = {}
-
-    def transfer(self, copy: Copy) -> None:
-        ring = self._ring(copy.target.device)
-        storage = copy.view.tensor.storage
-        if ring is None or (isinstance(storage, torch.Tensor) and not storage.is_cpu):
-            self._direct(copy)
-        else:
-            ring.transfer(copy, self._direct)
-
-    def close(self) -> None:
-        for device, ring in self._rings.items():
-            if ring is not None:
-                ring.close()
-            staging.wait_for(device)
-
-    def _direct(self, copy: Copy) -> None:
-        tensor, offset, shape, strides = copy.view
-        if isinstance(tensor.storage, torch.Tensor):
-            source = tensor.storage.as_strided(shape, strides, int(tensor.storage.storage_offset()) + offset)
-            convert(copy.target, source, tensor.name)
-        else:
-            self._read(copy)
-
-    def _ring(self, device: torch.device) -> staging.Ring | None:
-        if device not in self._rings:
-            with self._lock:
-                if device not in self._rings:
-                    # The targets' memory may still be in use by work that the caller has queued.
-                    staging.wait_for(device)
-                    link = staging.link_to(device)
-                    self._rings[device] = None if link is None else staging.Ring(link)
-        return self._rings[device]

@@ -60,7 +60,7 @@ def _plain_matrices(model: PlannedModel) -> list[str]:
     towers = model.family.towers if model.family else ()
     modules = []
     for bound in model.planner.bound:
-        for part in (part for experts in bound.parts for part in experts):
+        for part in bound.held:
             if isinstance(part.content, Plain) and len(part.content.shape) - part.stored.is_stack == 2:
                 names = [*part.stored.own_names(), *([bound.name] if bound.layer is None else [])]
                 modules += [module_of(name) for name in names if name.endswith("weight")]
@@ -72,6 +72,6 @@ def _is_untied(model: PlannedModel) -> bool:
     """Whether an adapter has made the head differ from the embedding that the config ties it to."""
     assert model.planner is not None
     blueprint = model.blueprint
-    stored = (bound.parts[0][0].stored for bound in model.planner.bound)
+    stored = (bound.first.stored for bound in model.planner.bound)
     tied = [module.template for module in stored if module.info.ties]
-    return len(blueprint.outputs.keys() & set(tied) - {*blueprint.aliases, *blueprint.claimed_ties}) > 1
+    return len(blueprint.outputs.keys() & set(tied) - {*blueprint.ties.same, *blueprint.ties.claimed}) > 1

@@ -142,7 +142,7 @@ def _logical(planner: Planner, stored: Sequence[StoredTensor]) -> tuple[int, Cou
     components: set[str] = set()
     modules: set[str] = set()
     count = 0
-    for part in (part for bound in planner.bound for experts in bound.parts for part in experts):
+    for part in (part for bound in planner.bound for part in bound.held):
         if isinstance(part.content, Packed) and not part.stored.borrowed_from:
             count += math.prod(part.content.shape)
             formats[part.content.format.name] += len(part.stored.own_names())

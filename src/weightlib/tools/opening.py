@@ -3,9 +3,8 @@
 from typing import NamedTuple
 
 from weightlib.checkpoint import Checkpoint, Folder, Presharded, Source, open_adapter_files, open_checkpoint
-from weightlib.checkpoint.discovery import adapter_is_not_a_model
+from weightlib.checkpoint.discovery import IsAdapter
 from weightlib.checkpoint.local import LocalFile
-from weightlib.errors import CheckpointError
 
 
 class Opened(NamedTuple):
@@ -21,9 +20,7 @@ def open_any(source: Source, revision: str | None) -> Opened:
         checkpoint = open_checkpoint(source, revision=revision)
     except Presharded as found:
         return Opened("pre-sharded", None, found.folder)
-    except CheckpointError as error:
-        if not error.problems[0].endswith(adapter_is_not_a_model("").problems[0]):
-            raise
+    except IsAdapter:
         checkpoint = open_adapter_files(source, revision)
         return Opened("adapter", checkpoint, checkpoint.folder)
     return Opened("model", checkpoint, checkpoint.folder)

@@ -4,27 +4,24 @@ Files are written in a work folder, synced and renamed. Each then gets a receipt
 by which the last process to finish knows that it is the last.
 """
 
-import contextlib
 import hashlib
 import json
 import logging
 import os
 import shutil
 import time
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import BinaryIO
 
 import torch
 
 from weightlib.checkpoint import read_json_file
+from weightlib.checkpoint.discovery import CHECKSUMS, INCOMPLETE, SHARDS
 from weightlib.checkpoint.headers import read_header
 from weightlib.checkpoint.local import LocalFile
-from weightlib.errors import CheckpointError, ConfigError, WeightlibError, WriteError
-from weightlib.loading.manifest import CHECKSUMS, INCOMPLETE, SHARDS, FileRecord, Job, Manifest
-from weightlib.runtime.memory import bytes_of
+from weightlib.errors import CheckpointError, ConfigError, WeightlibError
+from weightlib.loading.manifest import FileRecord, Job, Manifest
+from weightlib.tools.files import replacing, write_chunks, writing
 
 WORK = ".weightlib-work"
 _HARMLESS = {WORK, "lost+found", ".DS_Store"}
@@ -90,7 +87,7 @@ class OutputFolder:
         with writing(target):
             self._drop_partial(filename)
             with replacing(target, self._work) as file:
-                digest = _stream(file, chunks)
+                digest = write_chunks(file, chunks)
                 file.truncate(size := file.tell() + hole)
             seconds = round(time.perf_counter() - started, 3)
             record = FileRecord(size=size, sha256=None if hole else digest, seconds=seconds)
@@ -186,37 +183,6 @@ class OutputFolder:
                 path.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise WriteError(
-            f"cannot write {path}: {error.strerror or error}. Put that right and run the same command again"
-        ) from error
-
-
-@contextlib.contextmanager
-def replacing(path: Path, work: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name `path` only once it is whole and on disk."""
-    temporary = work / f".{path.name}.{uuid.uuid4().hex[:12]}.partial"
-    try:
-        with open(temporary, "xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    # Windows and some network file systems cannot sync a folder.
-    with contextlib.suppress(OSError):
-        descriptor = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _sha256(path: Path) -> str:
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -229,24 +195,6 @@ def _is_broken(path: Path) -> bool:
     except CheckpointError:
         return True
     return False
-
-
-def _stream(file: BinaryIO, chunks: Iterable[bytes | torch.Tensor]) -> str:
-    """Write and hash each chunk while the next is being made. Returns the SHA-256."""
-    digest = hashlib.sha256()
-
-    def consume(sink: Callable[[bytes | memoryview], object], chunk: bytes | torch.Tensor) -> None:
-        sink(chunk if isinstance(chunk, bytes) else bytes_of(chunk))
-
-    with ThreadPoolExecutor(2, thread_name_prefix="weightlib-write") as pool:
-        running: list[Future[None]] = []
-        for chunk in chunks:
-            for future in running:
-                future.result()
-            running = [pool.submit(consume, sink, chunk) for sink in (file.write, digest.update)]
-        for future in running:
-            future.result()
-    return digest.hexdigest()
 
 
 def _difference(earlier: Job, job: Job) -> str:

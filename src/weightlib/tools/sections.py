@@ -81,5 +81,5 @@ def _modules(bound: Bound, options: LoadConfig) -> Iterator[str]:
     if options.layout == "fused":
         yield module_of(bound.name)
     else:
-        for part in (part for experts in bound.parts for part in experts):
+        for part in bound.held:
             yield from map(module_of, part.stored.own_names())

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
+from weightlib.checkpoint.discovery import CHECKSUMS, SHARDS
 from weightlib.checkpoint.local import LocalFile
 from weightlib.errors import ConfigError
-from weightlib.loading.manifest import CHECKSUMS, SHARDS, FileRecord, Job, Manifest
+from weightlib.loading.manifest import FileRecord, Job, Manifest
 from weightlib.loading.model import PlannedModel, plan_model
 from weightlib.loading.plan_source import plan_source
 from weightlib.loading.rankfile import (
@@ -110,7 +111,7 @@ def shard(
 
 def _standard_files(model: PlannedModel, shard_size: int | str | None) -> dict[str, _Contents]:
     outputs = _outputs(model)
-    specs = [Spec(o.name, o.dtype, o.shape) for o in outputs.values() if o.name not in model.blueprint.aliases]
+    specs = [Spec(o.name, o.dtype, o.shape) for o in outputs.values() if o.name not in model.blueprint.ties.same]
     layout = standard_files(specs, shard_size=shard_size)
     files: dict[str, _Contents] = {
         name: partial(_tensor_file, name, model, outputs, held, {}, check=n == 0)
@@ -131,7 +132,7 @@ def _rank_files(
         own = plan_model(checkpoint, model.blueprint.options.replace(**ranks))
         outputs = {n: o for n, o in _outputs(own).items() if sections.of(o.module) == file.section}
         record = _describe(own, outputs, file, job, with_experts=file.section == sections.of_experts)
-        specs = (Spec(n, o.dtype, o.shape) for n, o in outputs.items() if n not in own.blueprint.aliases)
+        specs = (Spec(n, o.dtype, o.shape) for n, o in outputs.items() if n not in own.blueprint.ties.same)
         metadata = {METADATA_KEY: record.model_dump_json(exclude_defaults=True)}
         yield from _tensor_file(filename, own, outputs, in_file_order(specs), metadata, check=True)
 
@@ -142,8 +143,7 @@ def _rank_files(
         str(part.content.dtype).removeprefix("torch.")
         for bound in model.planner.bound
         if not bound.declaration.keep_dtype
-        for experts in bound.parts
-        for part in experts
+        for part in bound.held
         if isinstance(part.content, Plain) and is_ordinary_float(part.content.dtype)
     }
     # These hide the dtypes that they began with.
@@ -174,8 +174,8 @@ def _describe(
             )
             for name, output in outputs.items()
         },
-        same_as={name: other for name, other in model.blueprint.aliases.items() if other in outputs},
-        tied_to={name: other for name, other in model.blueprint.claimed_ties.items() if other in outputs},
+        same_as={name: other for name, other in model.blueprint.ties.same.items() if other in outputs},
+        tied_to={name: other for name, other in model.blueprint.ties.claimed.items() if other in outputs},
         packed={
             output.module: PackedRecord(
                 format=packed.format,
@@ -239,7 +239,7 @@ def _check_standard(checkpoint: Checkpoint, model: PlannedModel) -> None:
     if not model.blueprint.options.vision and any(name.startswith(towers) for name in checkpoint):
         raise ConfigError(f"a standard checkpoint needs the towers that its config names: leave vision out. {remedy}")
     assert model.planner is not None
-    parts = (part for bound in model.planner.bound for experts in bound.parts for part in experts)
+    parts = (part for bound in model.planner.bound for part in bound.held)
     for stored in (
         part.stored for part in parts if model.blueprint.options.quantize and isinstance(part.content, Packed)
     ):

@@ -37,6 +37,14 @@ class Bound(NamedTuple):
     #: For each `CkptWeightInfo`: its content, or each expert's where they are not stored alike.
     parts: Sequence[Sequence[Held]]
 
+    @property
+    def first(self) -> Held:
+        return self.parts[0][0]
+
+    @property
+    def held(self) -> list[Held]:
+        return [part for experts in self.parts for part in experts]
+
 
 def bind(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> Bound | None:
     """`None` if the weight is optional and absent."""

@@ -1,7 +1,6 @@
 """Everything that one rank will load, and carrying it out."""
 
 import traceback
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from weightlib.runtime.tasks import Fill
 from weightlib.splits import Mesh
 from weightlib.weights.opaque import Opaque
 from weightlib.weights.outputs import Output
-from weightlib.weights.stored import same_bits
+from weightlib.weights.ties import Ties
 
 #: Takes a module's name and its tensors by output name, on the device, and returns the tensors to keep.
 PostProcess: TypeAlias = Callable[[str, dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
@@ -45,15 +44,12 @@ class Blueprint:
     #: Computed only for the errors that they raise.
     checks: list[Lazy] = field(default_factory=list)
     opaque: list[tuple[Opaque, Mesh]] = field(default_factory=list)
-    #: Weights that share the memory of the output named. The checkpoint layout lists only those that are stored.
-    aliases: dict[str, str] = field(default_factory=dict)
-    #: Outputs that the config ties to the output named, though both are stored. Equal ones share memory.
-    claimed_ties: dict[str, str] = field(default_factory=dict)
+    ties: Ties = field(default_factory=Ties)
 
     @property
     def nbytes(self) -> int:
         """An opaque weight counts at the size of its stored tensors."""
-        planned = sum(output.nbytes for name, output in self.outputs.items() if name not in self.aliases)
+        planned = sum(output.nbytes for name, output in self.outputs.items() if name not in self.ties.same)
         return planned + sum(value.nbytes for weight, _ in self.opaque for value in weight.values)
 
     def fills(self, targets: Mapping[str, torch.Tensor]) -> list[Fill]:
@@ -70,10 +66,8 @@ class Blueprint:
         tensors: dict[str, torch.Tensor] = {}
         try:
             tensors = self.materialize(executor)
-            tensors = {name: tensors[self.aliases.get(name, name)] for name in self.outputs}
-            self._share_equal_ties(tensors)
-            ties = (self.aliases | self.claimed_ties).items()
-            shared = {name: other for name, other in ties if tensors.get(name) is tensors[other]}
+            tensors = {name: tensors[self.ties.same.get(name, name)] for name in self.outputs}
+            shared = self.ties.share(tensors)
             # Ranks differ in their opaque weights, so they cannot share the reading of them.
             outputs, alone = dict(self.outputs), Executor(self.options.reader)
             for weight, mesh in self.opaque:
@@ -94,7 +88,7 @@ class Blueprint:
 
     def materialize(self, executor: Executor) -> dict[str, torch.Tensor]:
         """A tensor for each output that is no alias."""
-        own = (output for name, output in self.outputs.items() if name not in self.aliases)
+        own = (output for name, output in self.outputs.items() if name not in self.ties.same)
         with collector_paused():
             tensors = {output.name: allocate(output.shape, output.dtype, self.options.device) for output in own}
             fills = [*self.check_fills(), *self.fills(tensors)]
@@ -104,18 +98,6 @@ class Blueprint:
     def resolve(self, weight: Opaque, mesh: Mesh, executor: Executor) -> Output:
         """Read an opaque weight's whole tensors and run its callables. The output holds on to the result."""
         return weight.finish(executor.tensors(weight.values, _CPU), mesh, self.options)
-
-    def _share_equal_ties(self, tensors: dict[str, torch.Tensor]) -> None:
-        for name, other in self.claimed_ties.items():
-            if tensors[name].is_meta:
-                continue
-            if same_bits(tensors[name], tensors[other]):
-                tensors[name] = tensors[other]
-            else:
-                warnings.warn(
-                    f"the config ties {name} to {other}, but the checkpoint stores different values; both are kept",
-                    stacklevel=2,
-                )
 
 
 def fill_of(output: Output, target: torch.Tensor) -> Fill:

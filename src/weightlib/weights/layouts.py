@@ -22,12 +22,12 @@ from weightlib.weights.stored import all_equal
 _UNFUSED = "Pass dequantize=True, or layout='checkpoint' to keep them apart"
 
 
-class Share(NamedTuple):
+class LaidOut(NamedTuple):
     outputs: list[Output]
     checks: list[Lazy]
 
 
-def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
+def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
     parts = [_one_stack(experts, bound.name) for experts in bound.parts]
     shares = [
         cut(part.content, [in_fused_order(axis, mesh) for axis in part.axes], part.stored.is_stack, bound.name)
@@ -43,7 +43,7 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
     plain = [_rounded(share, bound.declaration, mesh, options) for share in shares if isinstance(share, Plain)]
     if len(plain) == len(shares):
         value = concat(plain, at)
-        return Share([output(bound.name, module, "weight", value.shape, value)], checks)
+        return LaidOut([output(bound.name, module, "weight", value.shape, value)], checks)
 
     packed = _same_format(shares, [part.stored.label() for part in parts], bound.name)
     rows = [_segment_rows(part, mesh) for part in parts]
@@ -62,13 +62,13 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
         outputs.append(
             output(f"{module}.{component.name}", module, component.name, stored_shape, value, packed=described)
         )
-    return Share(outputs, checks)
+    return LaidOut(outputs, checks)
 
 
-def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
+def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
     outputs: list[Output] = []
     checks: list[Lazy] = []
-    for part in (part for experts in bound.parts for part in experts):
+    for part in bound.held:
         stored = part.stored
         selections = [in_stored_order(axis, mesh) for axis in part.axes]
         # Experts that are stored one by one stay so, under their global ids.
@@ -100,7 +100,7 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> Share:
             names, shape = stored.own_names(name), shape[skip:]
             rest = (turn, described, bound.name, is_simple and not turn and described is None, layer)
             outputs += [Output(names[n], modules[n], name, shape, value, pick, *rest) for pick, n in picks]
-    return Share(outputs, checks)
+    return LaidOut(outputs, checks)
 
 
 def _rounded(share: Plain, declaration: AtomicWeight, mesh: Mesh, options: LoadConfig) -> Lazy:

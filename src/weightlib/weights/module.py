@@ -11,11 +11,11 @@ from weightlib.plugins import load_plugins
 if TYPE_CHECKING:
     from weightlib.checkpoint import Source
     from weightlib.options import LoadConfig
+    from weightlib.weights.adapters.unmerged import LoraShare
     from weightlib.weights.atomic import AtomicWeight
     from weightlib.weights.blueprint import PostProcess
     from weightlib.weights.contents import Packed, Plain
     from weightlib.weights.stored import StoredModule
-    from weightlib.weights.unmerged import LoraShare
 
 Class = TypeVar("Class", bound=type)
 
@@ -60,7 +60,7 @@ class WeightModule:
         lora_name: str,
     ) -> "LoraShare":
         """This rank's share of a named adapter's factors, unmerged. No base weight is read."""
-        from weightlib.weights.unmerged import load_declared_lora
+        from weightlib.weights.adapters.unmerged import load_declared_lora
 
         return load_declared_lora(self, checkpoint, layer_id, device, load_config, lora_name)
 

@@ -1,13 +1,11 @@
 """The one planner: declarations, headers and options become a blueprint, or one error with every problem."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from weightlib.checkpoint import StoredTensor
 from weightlib.errors import DeclarationError, Problems, SplitError
 from weightlib.options import LoadConfig, mesh_of
-from weightlib.planning.sources import sources
 from weightlib.runtime.staging import check_device
 from weightlib.splits import Mesh
 from weightlib.weights import layouts
@@ -19,6 +17,7 @@ from weightlib.weights.names import Names
 from weightlib.weights.opaque import Opaque, bind_opaque
 from weightlib.weights.outputs import Output
 from weightlib.weights.quant import QuantizeTo
+from weightlib.weights.ties import find_ties
 
 _LARGEST_TP_SIZE = 256
 
@@ -53,7 +52,7 @@ class Planner:
 
     @cached_property
     def dimensions(self) -> Dimensions:
-        return Dimensions(part for bound in self.bound for experts in bound.parts for part in experts)
+        return Dimensions(part for bound in self.bound for part in bound.held)
 
     @cached_property
     def _mesh(self) -> Mesh:
@@ -76,7 +75,7 @@ class Planner:
         placement = self.options.expert_placement
         layers: set[int | None] = {None}
         if isinstance(placement, dict):
-            layers = {bound.layer for bound in self.bound if bound.parts[0][0].stored.is_stack} or layers
+            layers = {bound.layer for bound in self.bound if bound.first.stored.is_stack} or layers
         for layer in layers:
             self.dimensions.check(self.mesh(layer), self.problems)
         if not self.dimensions.allow(self.mesh()) and (sizes := self.tp_sizes()):
@@ -98,13 +97,17 @@ class Planner:
                 outputs, checks = lay_out(weight, self.mesh(weight.layer), self.options)
                 _add(blueprint, outputs)
                 blueprint.checks += checks
-                if weight.parts[0][0].stored.info.ties:
+                if weight.first.stored.info.ties:
                     tied += [(weight, output) for output in outputs]
         names = [weight.name for weight, _ in blueprint.opaque]
         for name in {name for name in names if name in blueprint.outputs or names.count(name) > 1}:
             self.problems.add(_declared_twice(name))
         self.problems.raise_any()
-        _tie(blueprint, tied, self.names.tensors)
+        blueprint.ties = find_ties(tied, self.options)
+        for weight, output in tied:
+            is_unstored = weight.first.stored.borrowed_from and output.name in blueprint.ties.same
+            if is_unstored and self.options.layout == "checkpoint":
+                del blueprint.outputs[output.name]
         return blueprint
 
 
@@ -116,27 +119,3 @@ def _add(blueprint: Blueprint, outputs: Iterable[Output]) -> None:
 
 def _declared_twice(name: str) -> DeclarationError:
     return DeclarationError(f"two weights are declared with the output name {name}: rename one")
-
-
-def _tie(blueprint: Blueprint, tied: Sequence[tuple[Bound, Output]], base: Mapping[str, StoredTensor]) -> None:
-    """Let tied outputs share memory. An adapter on only one of them makes them differ, and so unties them."""
-    for n, (weight, output) in enumerate(tied):
-        stored = weight.parts[0][0].stored
-        ties = {stored.names.resolve(name, weight.layer) for name in stored.info.ties}
-        for earlier, other in tied[:n]:
-            other_stored = earlier.parts[0][0].stored
-            if earlier is weight or other.component != output.component:
-                continue
-            if not ties & {stored.names.resolve(name, earlier.layer) for name in other_stored.info.spellings}:
-                continue
-            # Derived components are made anew for each, so packed values cannot be compared.
-            stored_once = stored.borrowed_from or other_stored.borrowed_from
-            is_one_module = stored_once and output.packed and other.packed and not blueprint.options.quantize
-            if not is_one_module and output.value != other.value:
-                read = (*sources(output.value), *sources(other.value))
-                if not stored_once and all(base.get(tensor.name) is tensor for tensor in read):
-                    blueprint.claimed_ties[output.name] = other.name
-                continue
-            blueprint.aliases[output.name] = other.name
-            if stored.borrowed_from and blueprint.options.layout == "checkpoint":
-                del blueprint.outputs[output.name]

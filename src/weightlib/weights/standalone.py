@@ -5,7 +5,7 @@ import torch
 from weightlib.checkpoint import Source, open_checkpoint
 from weightlib.options import LoadConfig, resolve_options
 from weightlib.runtime.executor import Executor
-from weightlib.weights.adapter import open_adapters
+from weightlib.weights.adapters.option import open_adapters
 from weightlib.weights.blueprint import PostProcess
 from weightlib.weights.module import WeightModule
 from weightlib.weights.names import Names

@@ -11,11 +11,11 @@ from weightlib.planning.lazy import Lazy, concat
 from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.splits import Dim, Mesh, Selection
 from weightlib.splits.fused import in_fused_order, in_stored_order, segments
-from weightlib.weights.adapter_factors import Update, accumulator, update_of
-from weightlib.weights.adapter_index import OpenAdapter
-from weightlib.weights.adapter_targets import Target
+from weightlib.weights.adapters.factors import Update, accumulator, update_of
+from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.weights.adapters.targets import Target
+from weightlib.weights.adapters.variant import bias_of, factor_targets
 from weightlib.weights.binding import Bound, Held
-from weightlib.weights.lora import bias_of, factor_targets
 from weightlib.weights.names import EXPERT, module_of
 
 
@@ -40,7 +40,7 @@ class _Pair(NamedTuple):
 def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadConfig) -> Iterator[PlannedFactors]:
     is_fused = options.layout == "fused"
     in_order = in_fused_order if is_fused else in_stored_order
-    if len(bound.parts[0][0].axes) < 2:
+    if len(bound.first.axes) < 2:
         return
     own_names = _part_names(bound) if is_fused else [""] * len(bound.parts)
     stop = 0

@@ -8,12 +8,12 @@ from weightlib.errors import AdapterError
 from weightlib.planning.geometry import elementwise
 from weightlib.planning.lazy import Lazy, Shape
 from weightlib.planning.steps import Box, Operand, Result, Step
-from weightlib.weights.adapter_config import AdapterConfig
-from weightlib.weights.adapter_factors import Update, accumulator, check_fits, update_of
-from weightlib.weights.adapter_index import OpenAdapter
-from weightlib.weights.adapter_keys import B_BIAS, A
-from weightlib.weights.adapter_replacements import HEAD, read_replaced, unpacked
-from weightlib.weights.adapter_targets import Target, find_targets, tied_target
+from weightlib.weights.adapters.config import AdapterConfig
+from weightlib.weights.adapters.factors import Update, accumulator, check_fits, update_of
+from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.weights.adapters.keys import B_BIAS, A
+from weightlib.weights.adapters.replacements import HEAD, read_replaced, unpacked
+from weightlib.weights.adapters.targets import Target, find_targets, tied_target
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.contents import Packed, Plain
 from weightlib.weights.module import Leaf, Variant

@@ -9,8 +9,8 @@ from typing import Any
 from weightlib.checkpoint import Checkpoint, ModelConfig, StoredTensor
 from weightlib.errors import AdapterError, WeightlibError
 from weightlib.splits import Vocab
-from weightlib.weights.adapter_config import AdapterConfig
-from weightlib.weights.adapter_keys import B_BIAS, BASE, SAVED, Entry, read_entries
+from weightlib.weights.adapters.config import AdapterConfig
+from weightlib.weights.adapters.keys import B_BIAS, BASE, SAVED, Entry, read_entries
 from weightlib.weights.family import Family, find_family
 from weightlib.weights.names import Names
 

@@ -13,13 +13,13 @@ from weightlib.planning.lazy import Lazy
 from weightlib.runtime.executor import Executor
 from weightlib.splits import Mesh
 from weightlib.weights import layouts
-from weightlib.weights.adapter import as_adapter, open_adapter
-from weightlib.weights.adapter_cutting import PlannedFactors, cut_factors
-from weightlib.weights.adapter_factors import check_finite
-from weightlib.weights.adapter_index import OpenAdapter
-from weightlib.weights.adapter_keys import TOKENS
-from weightlib.weights.adapter_replacements import replacements
-from weightlib.weights.adapter_targets import find_targets, tied_target
+from weightlib.weights.adapters.cutting import PlannedFactors, cut_factors
+from weightlib.weights.adapters.factors import check_finite
+from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.weights.adapters.keys import TOKENS
+from weightlib.weights.adapters.option import as_adapter, open_adapter
+from weightlib.weights.adapters.replacements import replacements
+from weightlib.weights.adapters.targets import find_targets, tied_target
 from weightlib.weights.binding import Bound, Held
 from weightlib.weights.blueprint import Blueprint
 from weightlib.weights.module import WeightModule
@@ -103,7 +103,7 @@ class UnmergedPlan:
         return LoraShare(modules, self._replaced.run(executor).tensors, vocab)
 
     def _add_replaced(self, bound: Bound, mesh: Mesh) -> None:
-        parts = [part for experts in bound.parts for part in experts]
+        parts = bound.held
         fractions = [self._fraction_replaced(bound, part) for part in parts]
         if not any(fractions):
             return

@@ -13,8 +13,8 @@ from weightlib.planning.lazy import Lazy, Shape, Stack, concat
 from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.splits import Fused, Selection
 from weightlib.splits.fused import Axis, Reordered
-from weightlib.weights.adapter_index import OpenAdapter
-from weightlib.weights.adapter_keys import Entry
+from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.weights.adapters.keys import Entry
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.binding import declared_axes
 from weightlib.weights.names import EXPERT, fill_layer

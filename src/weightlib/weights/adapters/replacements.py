@@ -8,9 +8,9 @@ import torch
 from weightlib.errors import AdapterError
 from weightlib.planning.lazy import Lazy, Shape, concat
 from weightlib.splits import Run, Selection, Vocab
-from weightlib.weights.adapter_index import OpenAdapter
-from weightlib.weights.adapter_keys import BASE, SAVED, TOKENS
-from weightlib.weights.adapter_targets import Target, find_targets, tied_target
+from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.weights.adapters.keys import BASE, SAVED, TOKENS
+from weightlib.weights.adapters.targets import Target, find_targets, tied_target
 from weightlib.weights.contents import Packed, Plain, is_ordinary_float
 from weightlib.weights.module import Leaf
 from weightlib.weights.stored import StoredModule, all_equal

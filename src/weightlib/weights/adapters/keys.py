@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from weightlib.checkpoint import Checkpoint, StoredTensor
 from weightlib.checkpoint.names import clean_name
 from weightlib.errors import AdapterError, Problems
-from weightlib.weights.adapter_config import AdapterConfig
+from weightlib.weights.adapters.config import AdapterConfig
 
 A, B, B_BIAS = "lora_A", "lora_B", "lora_B.bias"
 TOKENS = "trainable_tokens_delta"

@@ -11,16 +11,16 @@ from weightlib.checkpoint import Checkpoint, Source, open_adapter_files, read_js
 from weightlib.checkpoint.config import HasToDict
 from weightlib.errors import AdapterError, ConfigError, Problems
 from weightlib.plugins import load_plugins
-from weightlib.weights.adapter_config import AdapterConfig
-from weightlib.weights.adapter_index import OpenAdapter
-from weightlib.weights.lora import LoraWeight, implements
-from weightlib.weights.module import Leaf, Variant, subclasses
+from weightlib.weights.adapters.config import AdapterConfig
+from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.weights.adapters.variant import LoraWeight, implements
+from weightlib.weights.module import Leaf, Selector, subclasses
 
 _CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True, eq=False)
-class Adapter:
+class Adapter(Selector):
     """An adapter as PEFT saves it: a folder, a file, a Hub id, a URL or a mapping of tensors."""
 
     source: Source = field(repr=False)
@@ -35,15 +35,8 @@ class Adapter:
         if isinstance(self.weight, bool) or not isinstance(self.weight, Real) or not math.isfinite(self.weight):
             raise ConfigError(f"an adapter's weight must be a finite number, not {self.weight!r:.80}")
 
-
-class _UnopenedAdapter(Variant):
-    """Keeps `WeightModule.create(weight, Adapter(...))` from returning the weight unchanged."""
-
-    @classmethod
-    def support(cls, quant: Any, info: Leaf) -> bool:
-        if isinstance(quant, Adapter):
-            raise ConfigError("WeightModule.create does not take an Adapter. Pass it to load, as LoadConfig(lora=...)")
-        return False
+    def _check_unclaimed(self, leaf: Leaf) -> None:
+        raise ConfigError("WeightModule.create does not take an Adapter. Pass it to load, as LoadConfig(lora=...)")
 
 
 def open_adapters(lora: object) -> list[OpenAdapter]:

@@ -12,8 +12,8 @@ from weightlib.planning.geometry import IN, OUT, Along, elementwise
 from weightlib.planning.lazy import Lazy, Shape
 from weightlib.planning.steps import Operand, Result, Step
 from weightlib.planning.views import strides_of
-from weightlib.weights.adapter_keys import A, B
-from weightlib.weights.adapter_targets import Target
+from weightlib.weights.adapters.keys import A, B
+from weightlib.weights.adapters.targets import Target
 
 #: Older versions of PEFT took every stack of experts for [experts, in, out].
 _ORIENTS_EXPERTS = (0, 19, 1)
