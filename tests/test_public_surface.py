@@ -4,10 +4,16 @@ import dataclasses
 import importlib
 import inspect
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from types import FunctionType
 
 import pydantic
+
+from weightlib.weights.adapters.config import AdapterConfig
+from weightlib.weights.adapters.factors import Update
+from weightlib.weights.adapters.index import OpenAdapter
 
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = ROOT / "tests/data/public-surface.txt"
@@ -17,6 +23,9 @@ MODULES = ["weightlib"] + [
 #: Only weightlib makes these, so their constructors are private.
 RESULTS = {"Checkpoint", "FillReport", "LoadStats", "LoraFactors", "LoraShare", "PackedModule", "Plan", "Share"}
 RESULTS |= {"Inspection", "Published", "Sharded", "Synthesized", "TensorRow", "TraceReport", "Verified", "Weights"}
+RESULTS |= {"AdapterConfig", "Mesh", "OpenAdapter", "Selection", "StoredModule", "StoredTensor", "Update"}
+#: A `LoraWeight` is handed these, and need not import them.
+HANDED = {"LoraWeight.merge.update": Update, "LoraWeight.quant": OpenAdapter, "LoraWeight.quant.config": AdapterConfig}
 
 
 def public_names():
@@ -46,12 +55,15 @@ def describe(name, value):
 
 
 def is_public(kind):
-    return kind in (ValueError, KeyError) or any(value is kind for _, value in public_names())
+    return kind in (ValueError, KeyError, Mapping) or any(value is kind for _, value in public_names())
+
+
+def marked(kind, word):
+    """The members that a class's docstring lists after "Public:" or "Private:"."""
+    return re.findall(r"`(\w+)`", (kind.__doc__ or "").partition(f"{word}: ")[2])
 
 
 def members(kind):
-    if kind.__name__ == "StoredModule":
-        return [name + signature(getattr(kind, name)) for name in ("has", "header", "label")]
     found = {}
     inherited = {owner for base in kind.__mro__[1:] if is_public(base) for owner in base.__mro__}
     for owner in (owner for owner in reversed(kind.__mro__) if is_ours(owner) and owner not in inherited):
@@ -64,13 +76,22 @@ def members(kind):
             elif isinstance(member, property | cached_property):
                 found[name] = ""
     if issubclass(kind, pydantic.BaseModel):
-        found |= {name: f" = {field.default!r}" for name, field in kind.model_fields.items()}
-    constructor = () if kind.__name__ in RESULTS else ("__init__",)
-    return [name + text for name, text in found.items() if name in constructor or not name.startswith("_")]
+        found |= {
+            name: f" = {field.default!r}".removesuffix(" = PydanticUndefined")
+            for name, field in kind.model_fields.items()
+        }
+    if issubclass(kind, tuple):
+        found["__init__"] = signature(kind)
+    public, private = marked(kind, "Public"), marked(kind, "Private")
+    assert {*public, *private} <= found.keys(), kind
+    names = public or [name for name in found if not name.startswith("_") and name not in private]
+    constructor = ["__init__"] if "__init__" in found and kind.__name__ not in RESULTS else []
+    return [name + found[name] for name in (*constructor, *names)]
 
 
 def surface():
-    return [line for name, value in public_names() for line in describe(name, value)]
+    lines = [line for name, value in public_names() for line in describe(name, value)]
+    return lines + [f"{name}.{member}" for name, kind in HANDED.items() for member in sorted(members(kind))]
 
 
 def test_the_surface_is_the_recorded_one():
@@ -85,6 +106,15 @@ def test_every_name_has_a_docstring_and_is_in_the_reference():
         if inspect.isfunction(value) or (inspect.isclass(value) and is_ours(value)):
             # Dataclasses and named tuples make one up from their fields.
             assert value.__doc__ and not value.__doc__.startswith(f"{short}("), name
+
+
+def test_every_public_method_and_property_has_a_docstring():
+    for name, value in public_names():
+        for member in members(value) if inspect.isclass(value) and is_ours(value) else ():
+            attribute = re.split("[( ]", member)[0]
+            found = inspect.getattr_static(value, attribute, None)
+            if isinstance(found, FunctionType | classmethod | staticmethod | property | cached_property):
+                assert attribute == "__init__" or inspect.getdoc(getattr(value, attribute)), f"{name}.{attribute}"
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ _HINT_CANDIDATES = 2000
 class WeightlibError(Exception):
     """The root of every error that input can cause. `problems` has one message per fault."""
 
+    problems: tuple[str, ...]
+
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
         self.problems = problems
@@ -65,6 +67,8 @@ class WriteError(WeightlibError):
 class StaleWeightsError(ReadError):
     """A reload failed after it had begun to write. The tensors in `stale` must not be used until one succeeds."""
 
+    stale: tuple[str, ...]
+
     def __init__(self, *problems: str, stale: Iterable[str] = ()) -> None:
         super().__init__(*problems)
         self.stale = tuple(stale)
@@ -106,6 +110,11 @@ class Problems:
         """Raise everything recorded as one error, of the first problem's class."""
         if self._kinds:
             raise next(iter(self._kinds.values()))(*self._kinds)
+
+
+def public_kind(error: WeightlibError) -> str:
+    """The name of the error's nearest class in this module."""
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == __name__)
 
 
 def printable(text: str) -> str:

@@ -18,6 +18,7 @@ from weightlib.loading.teamwork import Teamwork
 from weightlib.options import LoadConfig, resolve_options
 from weightlib.runtime.executor import Executor
 from weightlib.weights.blueprint import PostProcess
+from weightlib.weights.outputs import packed_modules
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -55,7 +56,7 @@ def load_into(
     *,
     group: "ProcessGroup | None" = None,
     rename: Callable[[str], str] | None = None,
-    ignore: Sequence[str] = (),
+    ignore: str | Sequence[str] = (),
     **options: Any,
 ) -> FillReport:
     """Write a rank's share into a module's parameters and buffers, keeping its ties and its dtypes.
@@ -90,5 +91,4 @@ def load_into(
         executor.fill(filling.fills)
     filling.finish()
     stats = LoadStats(executor.bytes_read + alone.bytes_read, filling.bytes_kept, time.perf_counter() - started)
-    quant = {output.module: output.packed for output in matched.values() if output.packed}
-    return FillReport(stats, model.share, quant, tuple(unused))
+    return FillReport(stats, model.share, packed_modules(matched.values()), tuple(unused))

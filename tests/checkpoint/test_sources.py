@@ -13,7 +13,7 @@ from weightlib.checkpoint.local import LocalFile
 
 @pytest.fixture
 def vault(model, monkeypatch):
-    monkeypatch.setattr(Folder, "registry", [])
+    monkeypatch.setattr(Folder, "_registry", [])
 
     class Vault(Folder):
         name = "the vault"

@@ -68,7 +68,7 @@ def test_a_parameter_left_on_meta_is_unfilled():
 
 def test_unfilled_parameters_can_be_allowed():
     engine = half_filling()
-    load_traced(engine, {"model.norm.weight": torch.ones(32)}, allow_unfilled=["[pq]"])
+    load_traced(engine, {"model.norm.weight": torch.ones(32)}, allow_unfilled="^[pq]")
     assert engine.p.tolist() == [1] * 32 + [7] * 96
 
 
@@ -99,7 +99,6 @@ def test_any_function_can_be_the_loader():
     [
         (nn.Linear(1, 1), {}, "no load_weights"),
         (half_filling(), {"device": "meta"}, "device does not apply"),
-        (half_filling(), {"allow_unfilled": "p"}, "list of patterns"),
     ],
 )
 def test_bad_arguments(module, options, message):

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import weightlib as wl
+from tests.support import tiny
 from weightlib.planning.geometry import IN, OUT, Along
 from weightlib.plugins import load_plugins
-from weightlib.splits import Even
+from weightlib.quant.gptq import Gptq
+from weightlib.splits import Dim, Even
 from weightlib.weights.contents import Component, QuantFormat
 
 TRIPLES = wl.QuantConfig(quant_method="test-triples")
@@ -122,3 +124,65 @@ def test_a_quant_config_is_made_from_a_mapping_or_an_object_that_gives_one():
     assert wl.QuantConfig(types.SimpleNamespace(to_dict=lambda: dict(TRIPLES))) == TRIPLES
     with pytest.raises(wl.ConfigError, match="from a str"):
         wl.QuantConfig("gptq")
+
+
+def test_an_adapter_variant_that_a_plugins_own_object_selects_passes_the_weight_through():
+    marker, weight = object(), torch.rand(2, 4)
+
+    class Own(wl.LoraWeight):
+        support = classmethod(lambda cls, quant, info: quant is marker)
+
+    module = wl.WeightModule.create(linear(), marker)
+    assert type(module) is Own
+    assert torch.equal(module.load({"layers.0.o_proj.weight": weight}, 0)["o_proj"], weight)
+
+
+def test_an_overridden_load_runs_alone_and_is_refused_where_it_would_be_skipped():
+    checkpoint = {"w": torch.ones(3)}
+
+    class Doubled(wl.AtomicWeight):
+        def load(self, *arguments):
+            return {name: 2 * tensor for name, tensor in super().load(*arguments).items()}
+
+    doubled = Doubled("w", [wl.CkptWeightInfo("w")])
+    assert doubled.load(checkpoint)["w"].tolist() == [2, 2, 2]
+    with pytest.raises(wl.DeclarationError, match="Doubled overrides load"):
+        wl.CompositeWeight("group", [doubled]).load(checkpoint)
+
+
+def test_a_format_is_not_asked_about_adapters_or_schemes(tmp_path, monkeypatch):
+    tiny.save_llama(tmp_path)
+    asked = []
+    monkeypatch.setattr(Triples, "support", classmethod(lambda cls, quant, info: asked.append(quant)))
+    factors = {"lora_A.weight": torch.ones(1, 32), "lora_B.weight": torch.ones(32, 1)}
+    factors = {f"model.layers.0.self_attn.o_proj.{name}": tensor for name, tensor in factors.items()}
+    assert wl.plan(tmp_path, lora=wl.Adapter(factors, config={"r": 1, "lora_alpha": 1}), quantize="int8_channel").quant
+    assert not asked
+
+
+def test_a_format_that_needs_settings_says_so():
+    marker = object()
+
+    class Unset(Gptq):
+        methods = ()
+        support = classmethod(lambda cls, quant, info: quant is marker)
+
+    with pytest.raises(wl.DeclarationError, match="Unset reads its settings from a QuantConfig"):
+        wl.WeightModule.create(linear(), marker).load({"layers.0.o_proj.qweight": torch.ones(1, 8).int()}, 0)
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: wl.WeightModule.create([linear()], TRIPLES),
+        lambda: wl.CompositeWeight("group", linear()),
+        lambda: wl.CompositeWeight("group", ["o_proj"]),
+        lambda: wl.CkptWeightInfo([]),
+        lambda: wl.CkptWeightInfo(None),
+        lambda: Dim(8, over="tp"),
+        lambda: linear().load({"layers.0.o_proj.weight": torch.ones(2, 4)}, "0"),
+    ],
+)
+def test_a_mistaken_declaration_is_a_weightlib_error(mistake):
+    with pytest.raises((wl.DeclarationError, wl.ConfigError)):
+        mistake()

@@ -12,7 +12,10 @@ from weightlib.errors import UnknownNameError, did_you_mean
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Checkpoint(Mapping[str, StoredTensor]):
-    """A read-only mapping from names to stored tensors. `open_checkpoint` makes one."""
+    """A read-only mapping from names to stored tensors. `open_checkpoint` makes one.
+
+    Public: `name`, `config`, `revision`, `read_json`, `add_adapter`.
+    """
 
     #: Stands for the checkpoint in messages. It holds no credentials.
     name: str

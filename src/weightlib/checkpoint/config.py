@@ -68,7 +68,10 @@ class HasToDict(Protocol):
 
 
 class ModelConfig(BaseModel):
-    """What a config says about a model. A field is `None` when the config does not say."""
+    """What a config says about a model. A field is `None` when the config does not say.
+
+    Private: `with_defaults`.
+    """
 
     model_config = ConfigDict(frozen=True, arbitrary_types_allowed=True, protected_namespaces=())
 

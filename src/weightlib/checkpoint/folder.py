@@ -17,10 +17,13 @@ class Denied(CheckpointError):
 
 
 class Folder(ABC):
-    """Named files: a local folder, a Hub repository at one commit, a prefix in a bucket."""
+    """Named files: a local folder, a Hub repository at one commit, a prefix in a bucket.
+
+    Private: `asked_revision`, `open_header`.
+    """
 
     #: Every subclass that overrides `claims`.
-    registry: ClassVar[list[type["Folder"]]] = []
+    _registry: ClassVar[list[type["Folder"]]] = []
 
     #: Stands for the folder in messages, so it must hold no credentials.
     name: str
@@ -32,7 +35,7 @@ class Folder(ABC):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "claims" in vars(cls):
-            Folder.registry.append(cls)
+            Folder._registry.append(cls)
 
     @classmethod
     def claims(cls, source: str) -> bool:

@@ -28,7 +28,7 @@ def open_folder(source: str | os.PathLike[str], revision: str | None = None) -> 
 
 def _kind(source: str, revision: str | None) -> type[Folder]:
     load_plugins()
-    claims = [kind for kind in Folder.registry if kind.claims(source)]
+    claims = [kind for kind in Folder._registry if kind.claims(source)]
     claims = [kind for kind in claims if not any(other is not kind and issubclass(other, kind) for other in claims)]
     if len(claims) > 1:
         names = " and ".join(f"{kind.__module__}.{kind.__qualname__}" for kind in claims)

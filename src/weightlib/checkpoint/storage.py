@@ -40,7 +40,10 @@ class Storage(ABC):
 
 
 class StoredTensor(NamedTuple):
-    """One tensor of a checkpoint: what its header says, and where its first element is."""
+    """One tensor of a checkpoint: what its header says, and where its first element is.
+
+    Public: `name`, `dtype`, `shape`, `nbytes`.
+    """
 
     name: str
     dtype: torch.dtype
@@ -54,4 +57,5 @@ class StoredTensor(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The size of its elements together."""
         return math.prod(self.shape) * self.dtype.itemsize

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from weightlib.cli.arguments import parse
 from weightlib.cli.logs import logger, logging_to
-from weightlib.errors import ReadError, WeightlibError, WriteError, printable
+from weightlib.errors import ReadError, WeightlibError, WriteError, printable, public_kind
 from weightlib.ranks import process_rank
 
 CHECK_FAILED, BAD_INPUT, IO_FAILED, INTERRUPTED = 1, 2, 3, 130
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except WeightlibError as error:
         print(f"weightlib: error: {error}", file=sys.stderr)
         if as_json:
-            _show([json.dumps({"error": type(error).__name__, "problems": error.problems})])
+            _show([json.dumps({"error": public_kind(error), "problems": error.problems})])
         return IO_FAILED if isinstance(error, ReadError | WriteError) else BAD_INPUT
     except KeyboardInterrupt:
         print("weightlib: interrupted", file=sys.stderr)

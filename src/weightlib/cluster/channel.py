@@ -163,11 +163,11 @@ class Channel:
 
 def _encoded(error: BaseException) -> bytes:
     if isinstance(error, WeightlibError):
-        kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        kind = errors.public_kind(error)
         problems = [str(problem) for problem in error.problems] or [type(error).__name__]
     else:
-        kind, problems = WeightlibError, [f"{type(error).__name__}: {error}"]
-    return json.dumps({"kind": kind.__name__, "problems": problems}).encode()
+        kind, problems = WeightlibError.__name__, [f"{type(error).__name__}: {error}"]
+    return json.dumps({"kind": kind, "problems": problems}).encode()
 
 
 def _bytes(tensor: torch.Tensor) -> bytes:

@@ -64,26 +64,24 @@ def load_traced(
     config: LoadConfig | None = None,
     *,
     load_weights: LoadWeights | None = None,
-    allow_unfilled: Collection[str] = (),
+    allow_unfilled: str | Collection[str] = (),
     trace: bool = True,
     **options: Any,
 ) -> TraceReport:
     """Fill an engine's module through `load_weights(pairs)`, by default the module's own method.
 
-    A parameter left unfilled is an error, unless a regular expression in `allow_unfilled` matches its whole
+    A parameter left unfilled is an error, unless a regular expression in `allow_unfilled` is found in its
     name. `trace=False` hands the engine real tensors. Other options are those of `load`.
     """
     config = resolve_options(config, options)
     if config.device.type != "cpu":
         raise ConfigError("device does not apply here, since the module's parameters have theirs. Leave it out")
-    if isinstance(allow_unfilled, str):
-        raise ConfigError(f"allow_unfilled takes a list of patterns: pass [{allow_unfilled!r}]")
     load_weights = load_weights or getattr(module, "load_weights", None)
     if load_weights is None:
         raise ConfigError(f"{type(module).__name__} has no load_weights method. Pass load_weights=, or use load_into")
     checkpoint = open_checkpoint(source, revision=config.revision)
     report, gaps = run_engine(module, load_weights, [make_offer(checkpoint, config)], config, trace)
-    check_gaps(gaps, checkpoint, allow_unfilled)
+    check_gaps(gaps, checkpoint, [allow_unfilled] if isinstance(allow_unfilled, str) else allow_unfilled)
     return report
 
 
@@ -129,7 +127,7 @@ def run_engine(
 
 
 def check_gaps(gaps: Sequence[Gap], checkpoint: Checkpoint, allowed: Collection[str]) -> None:
-    gaps = [gap for gap in gaps if not any(matches(p, gap.name, where="allow_unfilled") for p in allowed)]
+    gaps = [g for g in gaps if not any(matches(p, g.name, where="allow_unfilled", mode="search") for p in allowed)]
     if any(gap.may_be_spare for gap in gaps) and _is_complete(checkpoint):
         gaps = [gap for gap in gaps if not gap.may_be_spare]
     if gaps:

@@ -16,7 +16,7 @@ from weightlib.weights.adapters.index import OpenAdapter
 from weightlib.weights.adapters.option import open_adapters
 from weightlib.weights.atomic import AsStored, CkptWeightInfo
 from weightlib.weights.blueprint import Blueprint
-from weightlib.weights.family import Family, find_family, known_model_types
+from weightlib.weights.family import Family, find_family, is_presumed, known_model_types, root_in
 from weightlib.weights.module import WeightModule, subclasses
 from weightlib.weights.names import Names, Verbatim, any_of
 from weightlib.weights.planner import Planner
@@ -70,11 +70,11 @@ def walk_model(
     found = find_family(config)
     family = found(config) if found and config else None
     needs_family = cuts_anything(options) or options.layout == "fused" or options.quantize
-    if family and family.is_presumed and not (needs_family or adapters or not options.vision):
+    if family and is_presumed(family) and not (needs_family or adapters or not options.vision):
         family = None
     if family is None and needs_family:
         raise _unknown_family(checkpoint)
-    names = Names(checkpoint, (family.roots[0], family.root_in(checkpoint)) if family else ("", ""))
+    names = Names(checkpoint, (family.roots[0], root_in(checkpoint, family)) if family else ("", ""))
     planner = Planner(names, options, [quant, *adapters])
 
     if family is None:

@@ -1,6 +1,7 @@
 """A rank's load, worked out from headers alone."""
 
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from weightlib.checkpoint import Checkpoint
@@ -13,6 +14,7 @@ from weightlib.loading.teamwork import Teamwork
 from weightlib.loading.update import adapted_spots
 from weightlib.options import LoadConfig
 from weightlib.weights.blueprint import PostProcess
+from weightlib.weights.outputs import PackedModule, packed_modules
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -21,17 +23,26 @@ if TYPE_CHECKING:
 class Plan:
     """What `load` would do. Making one finds every problem that headers can show, and it can be run many times."""
 
+    checkpoint: Checkpoint
+
     def __init__(self, checkpoint: Checkpoint, model: PlannedModel) -> None:
         self.checkpoint = checkpoint
         self._model = model
 
     @property
     def config(self) -> LoadConfig:
+        """The options, with those that a pre-sharded source filled in."""
         return self._model.blueprint.options
 
     @property
     def share(self) -> Share:
+        """This rank's layers, heads, real vocabulary range and global expert ids."""
         return self._model.share
+
+    @property
+    def quant(self) -> Mapping[str, PackedModule]:
+        """The format and parameters of each module that will be packed."""
+        return packed_modules(self._model.blueprint.outputs.values())
 
     @property
     def nbytes(self) -> int:

@@ -16,7 +16,7 @@ from weightlib.loading.reload import Stream, reload
 from weightlib.loading.resident import Resident
 from weightlib.loading.teamwork import Teamwork
 from weightlib.options import LoadConfig
-from weightlib.weights.outputs import PackedModule
+from weightlib.weights.outputs import PackedModule, packed_modules
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -36,14 +36,17 @@ class LoadStats:
 class Weights(Mapping[str, torch.Tensor]):
     """One rank's tensors by name, and what a server cannot see in them."""
 
+    #: Of the load, or of the last reload.
+    stats: LoadStats
+
     def __init__(self, resident: Resident, stats: LoadStats) -> None:
-        #: Of the load, or of the last reload.
         self.stats = stats
         self._resident = resident
         self._tensors, self._outputs = resident.tensors, resident.outputs
 
     @property
     def config(self) -> LoadConfig:
+        """The options of the load, as the last reload left them."""
         return self._resident.options
 
     @property
@@ -54,7 +57,7 @@ class Weights(Mapping[str, torch.Tensor]):
     @cached_property
     def quant(self) -> Mapping[str, PackedModule]:
         """The format and parameters of each module that is packed."""
-        return MappingProxyType({o.module: o.packed for o in self._outputs.values() if o.packed is not None})
+        return MappingProxyType(packed_modules(self._outputs.values()))
 
     def dequantize(self, module: str, dtype: torch.dtype | str = torch.float32) -> torch.Tensor:
         """This rank's share of a module's weight as a new [out, in] tensor, or [experts, out, in].

@@ -57,24 +57,28 @@ class Decoder(Family):
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
-        # A classifier or a reward model has other heads than those declared here.
+        """A classifier or a reward model is not claimed, since it has other heads than those declared here."""
         plain = re.compile(r".*(ForCausalLM|ForConditionalGeneration)|(?!.*(For|DoubleHeads)).*").fullmatch
         return all(map(plain, config.architectures or ())) and super().support(config)
 
     @cached_property
     def hidden(self) -> Dim:
+        """The width of the residual stream."""
         return Even(self.size("hidden_size"), name="hidden size", over="hidden_tp")
 
     @cached_property
     def heads(self) -> Heads:
+        """The query heads."""
         return Heads(self.size("num_attention_heads"), self.size("head_dim"))
 
     @cached_property
     def kv_heads(self) -> Heads:
+        """The key and value heads, which surplus ranks share."""
         return Heads(self.size("num_key_value_heads"), self.size("head_dim"), replicate=True, name="KV heads")
 
     @cached_property
     def qkv(self) -> Fused:
+        """The rows of `qkv_proj`."""
         if self.heads.count % self.kv_heads.count:
             raise ConfigError(
                 f"the config's num_attention_heads={self.heads.count} is not a multiple of its "
@@ -84,22 +88,27 @@ class Decoder(Family):
 
     @cached_property
     def ffn(self) -> Dim:
+        """The dense FFN's inner dimension."""
         return Even(self.ffn_width, name="FFN width", over="ffn_tp", paddable=True)
 
     @cached_property
     def vocab(self) -> Vocab:
+        """The rows of the embedding and the head."""
         return Vocab(self.size("vocab_size"))
 
     @property
     def ffn_width(self) -> int:
+        """The size of `ffn`."""
         return self.size("intermediate_size")
 
     @property
     def qkv_bias(self) -> bool:
+        """Whether Q, K and V have biases."""
         return self.flag("attention_bias")
 
     @property
     def o_bias(self) -> bool:
+        """Whether `o_proj` has one."""
         return self.flag("attention_bias")
 
     def inputs(self) -> Iterable[WeightModule]:
@@ -111,9 +120,11 @@ class Decoder(Family):
         return (*self.norms(index), *self.attention(index), *self.feed_forward(index))
 
     def norms(self, index: int) -> Iterable[WeightModule]:
+        """A layer's norms over the hidden size."""
         return [norm(f"{LAYER}.{name}", self.hidden) for name in self.layer_norms]
 
     def attention(self, index: int) -> Iterable[WeightModule]:
+        """A layer's attention weights."""
         stored = [f"{ATTENTION}.{part}_proj" for part in "qkv"]
         yield linear(f"{ATTENTION}.qkv_proj", self.qkv, self.hidden, stored=stored, bias=self.qkv_bias)
         yield linear(f"{ATTENTION}.o_proj", self.hidden, self.heads, bias=self.o_bias)
@@ -131,9 +142,11 @@ class Decoder(Family):
         return cache_scales(query=(Heads(self.heads.count), 1, 1), cache=(each_kv_head, 1, 1))
 
     def feed_forward(self, index: int) -> Iterable[WeightModule]:
+        """A layer's FFN, dense or with experts."""
         return self.gated_ffn(MLP, self.ffn)
 
     def gated_ffn(self, name: str, width: Dim) -> Iterable[WeightModule]:
+        """The gate, up and down projections under the module `name`."""
         bias, stored = self.flag("mlp_bias"), [f"{name}.gate_proj", f"{name}.up_proj"]
         yield linear(f"{name}.gate_up_proj", Fused(gate=width, up=width), self.hidden, stored=stored, bias=bias)
         yield linear(f"{name}.down_proj", self.hidden, width, bias=bias)
@@ -142,9 +155,11 @@ class Decoder(Family):
         return (self.final_norm(), self.head())
 
     def final_norm(self) -> WeightModule:
+        """The norm before the head."""
         return norm("model.norm", self.hidden)
 
     def head(self) -> WeightModule:
+        """`lm_head`, tied to the embedding if the config says so."""
         names = self.config.architectures
         headless = bool(names) and all(n.endswith("Model") and "LMHead" not in n for n in names or ())
         tied_to = self.stored_embedding if self._tied else ()

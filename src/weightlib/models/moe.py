@@ -27,10 +27,12 @@ class MoeDecoder(Decoder):
 
     @cached_property
     def experts(self) -> Experts:
+        """The leading axis of the routed experts."""
         return Experts(self.size("num_experts"))
 
     @cached_property
     def expert_ffn(self) -> Dim:
+        """One routed expert's inner dimension."""
         return Even(self.size(self.expert_width_key), name="expert width", over="moe_tp", paddable=True)
 
     @property
@@ -52,17 +54,20 @@ class MoeDecoder(Decoder):
         )
 
     def feed_forward(self, index: int) -> Iterable[WeightModule]:
+        """The router and the experts, or in a dense layer the plain FFN."""
         if not self.is_sparse(index):
             return super().feed_forward(index)
         return (*self.router(), *self.routed_experts(), *self.shared_experts())
 
     def router(self) -> Iterable[WeightModule]:
+        """The weights that choose the experts."""
         count = self.experts.extent
         yield parameter(f"{MLP}.gate.weight", count, self.hidden, stored=self._spellings("gate.weight"))
         if self.score_correction:
             yield parameter(f"{MLP}.gate.e_score_correction_bias", count, keep_dtype=True)
 
     def routed_experts(self) -> Iterable[WeightModule]:
+        """`gate_up_proj` and `down_proj`, each stacked over the experts."""
         width = self.expert_ffn
         gate, up, down = (self._one_by_one(*modules) for modules in zip(*self.stored_experts, strict=True))
         yield AtomicWeight(

@@ -5,20 +5,23 @@ A dimension is split once, and every tensor that has it follows. A strategy is a
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Self
 
 from weightlib.errors import DeclarationError, SplitError
 from weightlib.splits.placement import Part, local_experts
 from weightlib.splits.selection import Selection
 
 _GROUPS = ("tp", "ffn_tp", "moe_tp", "hidden_tp", "vocab_tp", "ep", "dp")
+_UNPACK = "; or get ordinary weights, with dequantize=True and no quantize"
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """A rank's place in each kind of parallelism, and the rules for padding."""
+    """A rank's place in each kind of parallelism, and the rules for padding.
+
+    Public: `part`, `align`.
+    """
 
     #: By the prefix of the options that set it: "tp", "ffn_tp", "moe_tp", "hidden_tp", "vocab_tp" or "ep".
     parts: Mapping[str, Part] = field(default_factory=dict)
@@ -40,15 +43,20 @@ class Mesh:
         return found
 
     def part(self, dim: "Dim") -> Part:
+        """This rank's place in the parallelism that cuts `dim`."""
         return self.parts.get(dim.over, Part())
 
     def align(self, dim: "Dim") -> int:
+        """What shares of `dim` must be multiples of."""
         return self.alignment.get(dim, 1) if self.part(dim).size > 1 else 1
 
 
 @dataclass(frozen=True)
 class Dim:
-    """A dimension that every rank holds whole. Subclasses override `select` to cut it."""
+    """A dimension that every rank holds whole. Subclasses override `select` to cut it.
+
+    Private: `divides`.
+    """
 
     #: `None` takes the size from the checkpoint.
     size: int | None = None
@@ -59,15 +67,15 @@ class Dim:
     def __post_init__(self) -> None:
         if self.over not in ("", *_GROUPS):
             raise DeclarationError(f"{self.name} is cut over={self.over!r}, which is not one of {', '.join(_GROUPS)}")
+        if self.over and type(self).select is Dim.select:
+            raise DeclarationError(f"a plain Dim is never cut: leave out over={self.over!r}, or use Even or Heads")
 
     @property
     def extent(self) -> int:
+        """`size`, which must be known by now."""
         if self.size is None:
             raise SplitError(f"the {self.name} needs a size to be cut: give one in its declaration")
         return self.size
-
-    def sized(self, size: int) -> Self:
-        return self if self.size is not None else replace(self, size=size)
 
     def select(self, mesh: Mesh) -> Selection:
         """This rank's indices. Raises `SplitError` on every rank, or on none."""
@@ -87,7 +95,10 @@ class Dim:
 
 @dataclass(frozen=True)
 class Even(Dim):
-    """Equal consecutive shares. If `paddable`, zeros at its end do not change the model's output."""
+    """Equal consecutive shares. If `paddable`, zeros at its end do not change the model's output.
+
+    Private: `divides`.
+    """
 
     _: KW_ONLY
     over: str = "tp"
@@ -102,7 +113,7 @@ class Even(Dim):
         part, align = mesh.part(self), mesh.align(self)
         if not self.divides(mesh, part.size):
             groups = f" of whole quantization groups of {align}" if align > 1 else ""
-            remedy = "; or pass pad=True" * self.paddable + "; or pass dequantize=True" * (align > 1)
+            remedy = "; or pass pad=True" * self.paddable + _UNPACK * (align > 1)
             raise self._refuse(mesh, f"{self.extent} does not divide into equal shares{groups}", remedy)
         if mesh.pad and self.paddable:
             # Even uncut, gate and up fuse only in whole groups.
@@ -115,6 +126,8 @@ class Heads(Dim):
     """`count` heads of `width` elements, cut by whole heads.
 
     With `replicate`, ranks that outnumber the heads share them, as key and value heads are shared.
+
+    Private: `divides`, `heads`.
     """
 
     count: int = 1
@@ -129,6 +142,7 @@ class Heads(Dim):
 
     @property
     def width(self) -> int:
+        """The elements of one head."""
         return self.extent // self.count
 
     def divides(self, mesh: Mesh, ways: int) -> bool:
@@ -144,7 +158,7 @@ class Heads(Dim):
             groups = f" and whole quantization groups of {align}" if align > 1 else ""
             reason = f"{self.count} heads do not divide into equal shares of whole heads{groups}"
             shared = f", or a multiple of {self.count}" * (self.replicate and self.divides(mesh, self.count))
-            raise self._refuse(mesh, reason, shared + "; or pass dequantize=True" * (align > 1), self.count)
+            raise self._refuse(mesh, reason, shared + _UNPACK * (align > 1), self.count)
         first = part.rank * self.count // part.size
         return range(first, first + max(self.count // part.size, 1))
 

@@ -29,6 +29,10 @@ class Fused:
     tensors holds more than one segment.
     """
 
+    repeat: int
+    #: By segment, in order.
+    parts: "dict[str, Axis]"
+
     def __init__(self, repeat: int = 1, **parts: "Axis") -> None:
         self.repeat = repeat
         self.parts = parts
@@ -39,6 +43,7 @@ class Fused:
 
     @property
     def extent(self) -> int:
+        """The size of all segments together."""
         return sum(part.extent for part in self.parts.values())
 
 
@@ -50,6 +55,7 @@ class Reordered(NamedTuple):
 
     @property
     def extent(self) -> int:
+        """The size of `dim`."""
         return self.dim.extent
 
 

@@ -8,7 +8,10 @@ _PADDING = -1
 
 
 class Run(NamedTuple):
-    """`repeat` blocks of `length` ascending indices, whose starts are `stride` apart."""
+    """`repeat` blocks of `length` ascending indices, whose starts are `stride` apart.
+
+    Public: `start`, `length`, `repeat`, `stride`.
+    """
 
     start: int
     length: int
@@ -75,22 +78,28 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Selection:
-    """Indices in order. They may repeat (redundant experts) and include padding, which reads as zero."""
+    """Indices in order. They may repeat (redundant experts) and include padding, which reads as zero.
+
+    Public: `span`, `of`, `padding`, `from_runs`.
+    """
 
     runs: tuple[Run, ...] = ()
 
     @classmethod
     def span(cls, start: int, stop: int) -> "Selection":
+        """The indices from `start` up to `stop`."""
         return cls((Run(start, stop - start),) if stop > start else ())
 
     @classmethod
     def of(cls, indices: Iterable[int]) -> "Selection":
+        """These indices, in this order."""
         if isinstance(indices, range) and indices.step == 1:
             return cls.span(indices.start, indices.stop)
         return cls.from_runs(Run(index, 1) for index in indices)
 
     @classmethod
     def padding(cls, size: int) -> "Selection":
+        """`size` elements that read as zero."""
         return cls((Run(_PADDING, size),) if size > 0 else ())
 
     @classmethod

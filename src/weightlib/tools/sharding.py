@@ -11,7 +11,7 @@ import torch
 
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.checkpoint.discovery import CHECKSUMS, SHARDS
-from weightlib.checkpoint.local import LocalFile
+from weightlib.checkpoint.local import LocalFile, LocalFolder
 from weightlib.errors import ConfigError
 from weightlib.loading.manifest import FileRecord, Job, Manifest
 from weightlib.loading.model import PlannedModel, plan_model
@@ -260,4 +260,6 @@ def _identity(checkpoint: Checkpoint) -> dict[str, Any]:
         name: {"size": file.size, "version": None if checkpoint.revision else file.version}
         for name, file in zip(checkpoint.filenames, checkpoint.files, strict=True)
     }
-    return {"name": checkpoint.name, "config": config, "revision": checkpoint.revision, "files": files}
+    # The output may be published, so it must not tell where on this host the source was.
+    name = os.path.basename(checkpoint.name) if isinstance(checkpoint.folder, LocalFolder) else checkpoint.name
+    return {"name": name, "config": config, "revision": checkpoint.revision, "files": files}

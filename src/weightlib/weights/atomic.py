@@ -22,7 +22,10 @@ Combine = Callable[[list[torch.Tensor]], torch.Tensor]
 
 @dataclass(frozen=True)
 class CkptWeightInfo:
-    """A stored tensor. Its name may hold `{i}` (the layer), `{i_1}` (the layer plus 1) and `{expert_id}`."""
+    """A stored tensor. Its name may hold `{i}` (the layer), `{i_1}` (the layer plus 1) and `{expert_id}`.
+
+    Private: `spellings`, `ties`.
+    """
 
     #: One name, or alternative spellings of which a checkpoint uses one.
     name: str | Sequence[str]
@@ -37,6 +40,10 @@ class CkptWeightInfo:
     #: Another stored tensor with the same values, which stands in when this one is absent.
     tied_to: str | Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) or (self.name and _is_list_of(self.name, str))):
+            raise DeclarationError(f"a CkptWeightInfo needs a name, or a list of spellings, not {self.name!r}")
+
     @property
     def spellings(self) -> Sequence[str]:
         return (self.name,) if isinstance(self.name, str) else self.name
@@ -48,7 +55,10 @@ class CkptWeightInfo:
 
 @dataclass(eq=False, repr=False)
 class AtomicWeight(Leaf):
-    """One output, made from stored tensors whose rows are joined in order."""
+    """One output, made from stored tensors whose rows are joined in order.
+
+    Private: `read`, `stored_as`, `is_opaque`.
+    """
 
     #: The output's name, which may hold `{i}` and `{i_1}`.
     name: str

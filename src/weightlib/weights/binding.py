@@ -1,6 +1,7 @@
 """Matches a declaration with a checkpoint's headers. Nothing here depends on the rank."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
@@ -121,7 +122,8 @@ def held(stored: StoredModule, content: Plain | Packed) -> Held:
 def sized_axes(stored: StoredModule, shape: Shape) -> tuple[Axis, ...]:
     """The declared axes, with the sizes that the declaration left open."""
     axes = stored.axes or [Experts() if stored.is_stack and not n else Dim() for n in range(len(shape))]
-    return tuple(a.sized(size) if isinstance(a, Dim) else a for a, size in zip(axes, shape, strict=True))
+    pairs = zip(axes, shape, strict=True)
+    return tuple([replace(a, size=size) if isinstance(a, Dim) and a.size is None else a for a, size in pairs])
 
 
 def declared_axes(declaration: AtomicWeight) -> tuple[Axis, ...] | None:

@@ -25,6 +25,8 @@ class Component:
     """One tensor of a quantized module. Its geometry decides how it is cut, and how segments fuse:
 
     joined if it follows `OUT`, one value per segment if it is a scalar, and otherwise required to be equal.
+
+    Private: `source`.
     """
 
     name: str

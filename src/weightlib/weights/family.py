@@ -29,6 +29,8 @@ class Family:
     layer_prefix: ClassVar[str] = "layers."
     #: Prefixes of the parts that are loaded as stored and never cut, such as a vision tower.
     towers: tuple[str, ...] = ()
+    #: The model's config, completed from `defaults`.
+    config: ModelConfig
 
     def __init__(self, config: ModelConfig) -> None:
         stated = text_section(config.raw)
@@ -41,12 +43,8 @@ class Family:
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
+        """Whether this is the family for a config. By default, `model_types` decides."""
         return bool({config.model_type, config.text_model_type} & set(cls.__dict__.get("model_types", ())))
-
-    @property
-    def is_presumed(self) -> bool:
-        """Whether only the language model is known, inside a wrapper that may hold anything else."""
-        return self.config.model_type not in (self.config.text_model_type, *self.model_types, *_KNOWN_WRAPPERS)
 
     def size(self, key: str) -> int:
         """A size from the config, by its `ModelConfig` field or its key in config.json."""
@@ -69,6 +67,7 @@ class Family:
 
     @property
     def num_layers(self) -> int:
+        """In the whole model, without speculative ones."""
         return self.size("num_hidden_layers")
 
     def inputs(self) -> Iterable[WeightModule]:
@@ -87,13 +86,6 @@ class Family:
         """Regular expressions, searched for in the names of stored tensors that are knowingly left out."""
         return ()
 
-    def root_in(self, checkpoint: Checkpoint) -> str:
-        for root in self.roots:
-            prefix = root + self.layer_prefix
-            if any(name.startswith(prefix) for name in checkpoint.tensors):
-                return root
-        return self.roots[0]
-
     def _refuse(self, key: str, wanted: str) -> ConfigError:
         value = self.config.get(key)
         return ConfigError(
@@ -111,6 +103,21 @@ def find_family(config: ModelConfig | None) -> type[Family] | None:
     outer = config.model_copy(update={"text_model_type": config.model_type})
     matches = [family for family in matches if family.support(outer)] or matches
     return most_specific(matches, f"the model type {config.model_type!r}") if matches else None
+
+
+def is_presumed(family: Family) -> bool:
+    """Whether only the language model is known, inside a wrapper that may hold anything else."""
+    config = family.config
+    return config.model_type not in (config.text_model_type, *family.model_types, *_KNOWN_WRAPPERS)
+
+
+def root_in(checkpoint: Checkpoint, family: Family) -> str:
+    """Which of the family's roots the checkpoint uses."""
+    for root in family.roots:
+        prefix = root + family.layer_prefix
+        if any(name.startswith(prefix) for name in checkpoint.tensors):
+            return root
+    return family.roots[0]
 
 
 def known_model_types() -> list[str]:

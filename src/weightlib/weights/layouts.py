@@ -46,7 +46,7 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
         return LaidOut([output(bound.name, module, "weight", value.shape, value)], checks)
 
     packed = _same_format(shares, [part.stored.label() for part in parts], bound.name)
-    rows = [_segment_rows(part, mesh) for part in parts]
+    rows = [_segment_rows(part, mesh, part.stored.segment if len(parts) > 1 else "") for part in parts]
     first = packed[0]
     shape = (*first.shape[:-2], sum(share.shape[OUT] for share in packed), first.shape[-1])
     tensors = {
@@ -88,7 +88,7 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
             value = value.transposed() if stored.info.transposed else value
             tensors.append(("weight", value, value.shape, stored.info.transposed))
         else:
-            described = _describe(share, _segment_rows(part, mesh), skip)
+            described = _describe(share, _segment_rows(part, mesh, ""), skip)
             for component, value in _components(share):
                 turn = stored.info.transposed and share.format.keeps_axis_order and len(component.geometry) == 2
                 turn = turn and component.name not in share.stored_shapes
@@ -168,11 +168,9 @@ def _join(values: Sequence[Lazy], axis: int, name: str) -> Lazy:
     return concat(values, axis)
 
 
-def _segment_rows(part: Held, mesh: Mesh) -> dict[str, int]:
-    rows = part.axes[part.row_axis]
-    if isinstance(rows, Dim):
-        return {part.stored.segment: len(mesh.share(rows))}
-    return {segment.name: len(mesh.share(segment.dim)) for segment in segments(rows, part.stored.segment)}
+def _segment_rows(part: Held, mesh: Mesh, name: str) -> dict[str, int]:
+    """`name` is for rows that are one segment."""
+    return {segment.name: len(mesh.share(segment.dim)) for segment in segments(part.axes[part.row_axis], name)}
 
 
 def _components(share: Packed) -> Iterator[tuple[Component, Lazy]]:

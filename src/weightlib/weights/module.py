@@ -1,6 +1,6 @@
 """The root of the hierarchy, groups of weights, and the registry of variants."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -29,9 +29,11 @@ class WeightModule:
     def create(info: "WeightModule", quant: object = None) -> "WeightModule":
         """`info`, with each weight in it wrapped in the variant that supports `quant`, if there is one.
 
-        `quant` is a `QuantConfig`, an adapter, or whatever a plugin's variants recognize.
+        `quant` is a `QuantConfig`, or whatever a plugin's variants recognize. Adapters go to `load`, as an option.
         """
-        return info if quant is None else wrapped(info, quant, known_variants())
+        if not isinstance(info, WeightModule):
+            raise DeclarationError(f"create takes one weight, not a {type(info).__name__}: use a CompositeWeight")
+        return info if quant is None else wrapped(info, quant, variants_for(quant))
 
     def get_components(self) -> list["Leaf"]:
         """The single weights in this one, in order."""
@@ -67,6 +69,9 @@ class WeightModule:
     def _map(self, change: Callable[["Leaf"], "Leaf"]) -> "WeightModule":
         raise NotImplementedError
 
+    def _inner(self) -> Sequence["WeightModule"]:
+        return ()
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
@@ -74,9 +79,16 @@ class WeightModule:
 class CompositeWeight(WeightModule):
     """A named group of weights, such as an attention block. Groups nest, and do not change their weights' names."""
 
+    weights: tuple[WeightModule, ...]
+
     def __init__(self, name: str, weights: Iterable[WeightModule] | Mapping[str, WeightModule]) -> None:
-        self.name = name
-        self.weights = tuple(weights.values() if isinstance(weights, Mapping) else weights)
+        listed = weights.values() if isinstance(weights, Mapping) else weights
+        self.name, self.weights = name, tuple(listed) if isinstance(listed, Iterable) else ()
+        if not isinstance(listed, Iterable) or not all(isinstance(weight, WeightModule) for weight in self.weights):
+            raise DeclarationError(f"the group {name} must be declared with a list of weights")
+
+    def _inner(self) -> Sequence[WeightModule]:
+        return self.weights
 
     def get_components(self) -> list["Leaf"]:
         return [leaf for weight in self.weights for leaf in weight.get_components()]
@@ -120,6 +132,10 @@ class Leaf(WeightModule):
 class Variant(Leaf):
     """A weight that wraps another and changes how it is read. Defining a subclass registers it."""
 
+    #: The weight that it wraps, and what `create` was given.
+    info: Leaf
+    quant: Any
+
     def __init__(self, info: Leaf, quant: Any) -> None:
         self.info = info
         self.quant = quant
@@ -149,17 +165,36 @@ class Variant(Leaf):
     def _check_pieces(self, stored: "StoredModule") -> None:
         self.info._check_pieces(stored)
 
+    def _inner(self) -> Sequence[WeightModule]:
+        return (self.info,)
+
 
 class Selector:
-    """A second argument of `create` that can tell when no variant answers to it by mistake."""
+    """One of weightlib's own second arguments of `create`."""
+
+    def _root(self) -> type[Variant]:
+        """Only the variants below this are asked about it."""
+        return Variant
 
     def _check_unclaimed(self, leaf: Leaf) -> None:
-        raise NotImplementedError
+        """Raise if some variant should have wrapped `leaf`."""
 
 
-def known_variants() -> list[type[Variant]]:
+def variants_for(quant: object) -> list[type[Variant]]:
     load_plugins()
-    return list(subclasses(Variant))
+    return list(subclasses(quant._root() if isinstance(quant, Selector) else Variant))
+
+
+def check_not_overridden(weight: WeightModule, called: WeightModule | None) -> None:
+    """All weights of a load are planned together, so the `load` of any but the one `called` would be skipped."""
+    kind = type(weight)
+    if weight is not called and (kind.load is not WeightModule.load or kind.load_lora is not WeightModule.load_lora):
+        raise DeclarationError(
+            f"{kind.__name__} overrides load or load_lora, which is not called for {weight.name} as part of a "
+            "group, a variant or a model. Load it by itself, or use a process_fun, a format or post_process"
+        )
+    for inner in weight._inner():
+        check_not_overridden(inner, called)
 
 
 def wrapped(info: WeightModule, quant: object, variants: list[type[Variant]]) -> WeightModule:

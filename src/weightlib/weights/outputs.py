@@ -1,14 +1,15 @@
 """The records of a plan: each output, and how the packed ones are laid out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from weightlib.planning.lazy import Lazy, Shape
 from weightlib.weights.contents import QuantFormat
+from weightlib.weights.quant import restore_format
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class PackedModule:
 
     #: This rank's logical [out, in], after the expert axis if there is one.
     shape: Shape
-    #: The rows of each segment of a fused weight, in order.
+    #: The rows of each segment of a fused weight, in order. Any other weight has the one segment "".
     segments: Mapping[str, int]
     _format: QuantFormat = field(repr=False)
     #: Each component's shape in its geometry, where the output's may differ.
@@ -25,12 +26,20 @@ class PackedModule:
 
     @property
     def format(self) -> str:
+        """Its name, such as "gptq"."""
         return self._format.name
 
     @property
     def params(self) -> Mapping[str, Any]:
         """The format's settings for this module, such as `bits` and `group_size`."""
         return self._format.params
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A format's functions cannot be pickled.
+        return restored, (self.format, dict(self.params), self.shape, dict(self.segments), dict(self._cells))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def _dequantize(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Float32 values from the components, each in its geometry's axis order."""
@@ -48,6 +57,12 @@ class PackedModule:
                     scalars = torch.cat([value.expand(n, 1) for value, n in zip(scalars, rows, strict=True)])
                 parts[component.name] = scalars
         return self._format.decode(parts, self.shape[-2:])
+
+
+def restored(
+    name: str, params: Mapping[str, Any], shape: Shape, segments: Mapping[str, int], cells: Mapping[str, Shape]
+) -> PackedModule:
+    return PackedModule(shape, segments, restore_format(name, params), cells)
 
 
 class Output(NamedTuple):
@@ -83,3 +98,7 @@ class Output(NamedTuple):
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * self.source.dtype.itemsize
+
+
+def packed_modules(outputs: Iterable[Output]) -> dict[str, PackedModule]:
+    return {output.module: output.packed for output in outputs if output.packed is not None}

@@ -12,7 +12,7 @@ from weightlib.weights import layouts
 from weightlib.weights.binding import Bound, bind
 from weightlib.weights.blueprint import Blueprint
 from weightlib.weights.cutting import Dimensions
-from weightlib.weights.module import WeightModule, known_variants, wrapped
+from weightlib.weights.module import WeightModule, check_not_overridden, variants_for, wrapped
 from weightlib.weights.names import Names
 from weightlib.weights.opaque import Opaque, bind_opaque
 from weightlib.weights.outputs import Output
@@ -31,17 +31,21 @@ class Planner:
         self.options = options
         self.problems = Problems()
         quantizer = None if options.quantize is None else QuantizeTo(options.quantize)
-        self._wrappers = [wrapper for wrapper in (*wrappers, quantizer) if wrapper is not None]
-        self._variants = known_variants() if self._wrappers else []
+        self._wrappers = [(w, variants_for(w)) for w in (*wrappers, quantizer) if w is not None]
         self.bound: list[Bound] = []
         self.kept: list[Bound | Opaque] = []
         with self.problems.collect():
             check_device(options.device)
 
-    def add(self, weight: WeightModule, layer: int | None = None, *, keep: bool = True) -> None:
-        """Match `weight` with the checkpoint. Unless `keep`, it is another pipeline stage's."""
-        for wrapper in self._wrappers:
-            weight = wrapped(weight, wrapper, self._variants)
+    def add(self, weight: WeightModule, layer: int | None = None, *, keep: bool = True, called: bool = False) -> None:
+        """Match `weight` with the checkpoint.
+
+        Unless `keep`, it is another pipeline stage's. If `called`, this load began in the weight's own method.
+        """
+        given = weight
+        for wrapper, variants in self._wrappers:
+            weight = wrapped(weight, wrapper, variants)
+        check_not_overridden(weight, given if called else None)
         for leaf in weight.get_components():
             with self.problems.collect():
                 found = (bind_opaque if leaf.declaration.is_opaque else bind)(leaf, self.names, self.options, layer)

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from weightlib.checkpoint import Checkpoint
-from weightlib.errors import ConfigError, QuantError, did_you_mean
+from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
+from weightlib.errors import ConfigError, DeclarationError, QuantError, did_you_mean
 from weightlib.plugins import load_plugins
 from weightlib.weights.contents import Packed, Plain, QuantFormat, is_ordinary_float
 from weightlib.weights.module import Leaf, Selector, Variant, subclasses
@@ -24,6 +25,7 @@ class Settings(BaseModel):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], origin: str) -> Self:
+        """The settings in `values`. Raises `QuantError`, naming `origin`."""
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:
@@ -32,6 +34,9 @@ class Settings(BaseModel):
 
 class QuantConfig(Selector, Mapping[str, Any]):
     """A `quantization_config`, as in config.json: `QuantConfig(quant_method="gptq", bits=4, group_size=128)`."""
+
+    #: The `quant_method`, in lower case.
+    method: str
 
     def __init__(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         if to_dict := getattr(settings, "to_dict", None):
@@ -50,9 +55,10 @@ class QuantConfig(Selector, Mapping[str, Any]):
         self.method = method.lower()
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint) -> "QuantConfig | None":
+    def from_checkpoint(cls, checkpoint: Source) -> "QuantConfig | None":
         """The checkpoint's own config, or `None` if it is not quantized."""
         load_plugins()
+        checkpoint = open_checkpoint(checkpoint)
         stated: Mapping[str, Any] | None = checkpoint.config.quantization_config if checkpoint.config else None
         for variant in subclasses(QuantWeight):
             stated = variant.complete_config(stated, checkpoint)
@@ -89,6 +95,9 @@ class QuantizeTo(Selector):
 
     scheme: str
 
+    def _root(self) -> type[Variant]:
+        return Quantizer
+
     def _check_unclaimed(self, leaf: Leaf) -> None:
         if Quantizer._can_wrap(leaf):
             schemes = [scheme for variant in subclasses(Quantizer) for scheme in variant.schemes]
@@ -113,7 +122,10 @@ class Quantizer(Variant):
 
 
 class QuantWeight(Variant):
-    """A weight that may be stored quantized. A subclass names its `methods` and describes a module's `format`."""
+    """A weight that may be stored quantized. A subclass names its `methods` and describes a module's `format`.
+
+    Private: `read`, `stored_as`.
+    """
 
     #: The `quant_method` values that it reads.
     methods: ClassVar[tuple[str, ...]] = ()
@@ -124,7 +136,16 @@ class QuantWeight(Variant):
 
     def __init__(self, info: Leaf, quant: Any) -> None:
         super().__init__(info, quant)
-        self.settings: Any = quant._parse(self.schema) if isinstance(quant, QuantConfig) else None
+        if isinstance(quant, QuantConfig):
+            self.settings = quant._parse(self.schema)
+
+    @cached_property
+    def settings(self) -> Any:
+        """The `QuantConfig`, as `schema` reads it."""
+        raise DeclarationError(
+            f"{type(self).__name__} reads its settings from a QuantConfig, not a {type(self.quant).__name__}: "
+            "pass one to WeightModule.create, or set self.settings"
+        )
 
     @classmethod
     def support(cls, quant: Any, info: Leaf) -> bool:

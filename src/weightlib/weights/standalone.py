@@ -1,8 +1,11 @@
 """Loading one declaration by itself, without a family."""
 
+from numbers import Integral
+
 import torch
 
 from weightlib.checkpoint import Source, open_checkpoint
+from weightlib.errors import ConfigError
 from weightlib.options import LoadConfig, resolve_options
 from weightlib.runtime.executor import Executor
 from weightlib.weights.adapters.option import open_adapters
@@ -17,6 +20,14 @@ def declared_options(config: LoadConfig | None, device: torch.device | str | Non
     return resolve_options(config, {"layout": "fused"} | ({} if device is None else {"device": device}))
 
 
+def checked_layer(layer: object) -> int | None:
+    if layer is None:
+        return None
+    if not isinstance(layer, Integral) or isinstance(layer, bool) or int(layer) < 0:
+        raise ConfigError(f"layer_id={layer!r}: give a layer's number, or None for a weight outside the layers")
+    return int(layer)
+
+
 def load_declared(
     weight: WeightModule,
     source: Source,
@@ -29,7 +40,7 @@ def load_declared(
     names = Names(open_checkpoint(source, revision=options.revision))
     adapters = open_adapters(options.lora)
     planner = Planner(names, options, adapters)
-    planner.add(weight, layer)
+    planner.add(weight, checked_layer(layer), called=True)
     for adapter in adapters:
         with planner.problems.collect():
             adapter.check_all_used(whole_model=False)

@@ -29,6 +29,8 @@ class StoredModule:
     """The tensors under one `CkptWeightInfo`: a weight, and the components that may stand in for it.
 
     Experts that are stored one by one appear as a stack, so variants need not tell the two apart.
+
+    Public: `has`, `header`, `label`.
     """
 
     names: Names
@@ -73,6 +75,7 @@ class StoredModule:
         return self.names.tensors.get(self.label(component))
 
     def has(self, component: str) -> bool:
+        """Whether the component is stored."""
         return self.header(component) is not None
 
     def require(self, component: str) -> Lazy:

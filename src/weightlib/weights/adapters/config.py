@@ -31,7 +31,10 @@ _Tokens = list[Annotated[int, Field(ge=0)]]
 
 
 class AdapterConfig(BaseModel):
-    """The options that every variant shares. The others are in `special`."""
+    """The options that every variant shares. The others are in `special`.
+
+    Public: `special`.
+    """
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 

@@ -23,7 +23,10 @@ _LARGEST_UPDATE = torch.finfo(torch.float32).max
 
 
 class Update(NamedTuple):
-    """One pair of factors. Both have a leading axis if the block is a stack of experts."""
+    """One pair of factors. Both have a leading axis if the block is a stack of experts.
+
+    Public: `step`, `added`, `scale`.
+    """
 
     target: Target
     #: [rank, in] and [out, rank], for the module as [out, in].

@@ -12,14 +12,21 @@ from weightlib.splits import Vocab
 from weightlib.weights.adapters.config import AdapterConfig
 from weightlib.weights.adapters.keys import B_BIAS, BASE, SAVED, Entry, read_entries
 from weightlib.weights.family import Family, find_family
+from weightlib.weights.module import Selector, Variant
 from weightlib.weights.names import Names
 
 #: What a model's names begin with depends on the class that it was loaded as, so these do not count in front.
 _ROOTS = frozenset({"model", "base_model", "language_model", "transformer"})
 
 
-class OpenAdapter:
-    """An adapter's headers and config. It selects the `LoraWeight` variant that wraps each weight."""
+class OpenAdapter(Selector):
+    """An adapter's headers and config. It selects the `LoraWeight` variant that wraps each weight.
+
+    Public: `weight`, `config`.
+    """
+
+    config: AdapterConfig
+    weight: float
 
     def __init__(self, files: Checkpoint, config: AdapterConfig, weight: float) -> None:
         self.checkpoint = files
@@ -38,6 +45,11 @@ class OpenAdapter:
         self._roots = set(_ROOTS)
         self._owners: dict[Entry, str] = {}
         self._used: set[str] = set()
+
+    def _root(self) -> type[Variant]:
+        from weightlib.weights.adapters.variant import LoraWeight
+
+        return LoraWeight
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -26,7 +26,7 @@ from weightlib.weights.module import WeightModule
 from weightlib.weights.names import Names
 from weightlib.weights.opaque import Opaque
 from weightlib.weights.planner import Planner
-from weightlib.weights.standalone import declared_options
+from weightlib.weights.standalone import checked_layer, declared_options
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ def load_declared_lora(
     checkpoint = open_checkpoint(source, revision=options.revision)
     adapter = open_unmerged(checkpoint, lora_name)
     planner = Planner(Names(checkpoint), options, [adapter])
-    planner.add(weight, layer)
+    planner.add(weight, checked_layer(layer), called=True)
     with planner.problems.collect():
         adapter.check_all_used(whole_model=False)
     return UnmergedPlan(adapter, planner).run(Executor(options.reader))

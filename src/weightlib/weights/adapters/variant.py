@@ -1,6 +1,6 @@
 """The root of the adapter variants."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeGuard
 
 import torch
 
@@ -24,6 +24,8 @@ class LoraWeight(Variant):
     """A weight with an adapter merged in. A subclass names the `options` that it implements, and has a `merge`.
 
     Names, layouts, replaced modules and biases are dealt with here. Several adapters nest, the first innermost.
+
+    Private: `read`, `stored_as`.
     """
 
     #: The `peft_type` values that it reads.
@@ -43,10 +45,12 @@ class LoraWeight(Variant):
         raise NotImplementedError
 
     def read(self, stored: StoredModule) -> Plain | Packed:
-        adapter = self.quant
+        adapter: object = self.quant
+        if not isinstance(adapter, OpenAdapter):
+            return self.info.read(stored)  # A plugin's own object selected it, so there is nothing to merge.
         targets = factor_targets(adapter, stored, self.declaration)
         with adapter.reporting(target.entries for target in targets):
-            is_first = not isinstance(self.info, LoraWeight)
+            is_first = not _is_merged(self.info)
             content = self._original(stored) if is_first else self.info.read(stored)
             original = self._original(stored) if targets and not is_first else content
             for target in targets:
@@ -66,7 +70,7 @@ class LoraWeight(Variant):
 
     def _check_pieces(self, stored: StoredModule) -> None:
         self.info._check_pieces(stored)
-        if find_targets(self.quant, stored, self.declaration):
+        if isinstance(self.quant, OpenAdapter) and find_targets(self.quant, stored, self.declaration):
             raise AdapterError(
                 f"{self.quant.name} adapts {stored.label()}, which a merge_fun puts together. "
                 "Declare it with in_pieces=True instead"
@@ -74,9 +78,13 @@ class LoraWeight(Variant):
 
     def _original(self, stored: StoredModule) -> Plain | Packed:
         """Every adapter's replacements come before any adapter's factors, so their order does not matter."""
-        if isinstance(self.info, LoraWeight):
+        if _is_merged(self.info):
             return self.info._original(stored)
         return read_replaced(self.info, stored, self.quant.peers)
+
+
+def _is_merged(weight: Leaf) -> TypeGuard[LoraWeight]:
+    return isinstance(weight, LoraWeight) and isinstance(weight.quant, OpenAdapter)
 
 
 def implements(variant: type[LoraWeight], config: AdapterConfig) -> bool:
