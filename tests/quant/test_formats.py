@@ -307,3 +307,18 @@ def test_bitsandbytes_experts_each_have_their_own_state(layout):
     )
     assert_same_values(packed, plain, layout=layout, tp_size=2, tp_rank=1)
     assert_same_values(packed, plain, layout=layout, ep_size=2, ep_rank=1)
+
+
+def test_gptq_patterns_keep_the_order_of_the_side_file(tmp_path):
+    tensors, config = parts_of("quant/gptq-int2")
+    dynamic = {"model.layers": {"bits": 2}, ".*": {"bits": 4}}
+    config["quantization_config"]["dynamic"] = dict(sorted(dynamic.items()))
+    tiny.save(tmp_path, tensors, config)
+    (tmp_path / "quantize_config.json").write_text(json.dumps({"dynamic": dynamic}))
+    assert wl.plan(tmp_path).quant == wl.plan(sample("quant/gptq-int2")).quant
+
+
+def test_awq_patterns_may_skip_modules():
+    tensors, config = parts_of("quant/awq-gemm-int4-small")
+    packed = checkpoint(tensors, config, config["quantization_config"] | {"dynamic": {"-:.*visual.*": {}}})
+    tiny.assert_same(wl.load(packed), tensors)

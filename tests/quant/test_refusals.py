@@ -85,6 +85,18 @@ def test_an_unknown_format_lists_the_known_ones():
         (BLOCKS, {"weight_block_size": None}, "has shape"),
         (BLOCKS, {"activation_scheme": "static"}, "input_scale is missing"),
         (BLOCKS, {"expert_dtype": "fp4"}, "expert_dtype"),
+        (BLOCKS, {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
+        (BLOCKS, {"weight_scale_method": "block"}, "weight_scale_method"),
+        ("quant/awq-gemm-int4-small", {"dynamic": {"+:.*mlp": {"group_size": 64}}}, "only patterns that skip"),
+        ("quant/autoround-awq", {"packing_format": None}, "packing_format"),
+        ("quant/autoround-awq", {"bits": 8}, "8 bits in AWQ's layout"),
+        ("quant/autoround-int2", {"act_bits": 8}, "act_bits"),
+        (
+            "quant/autoround-int2",
+            {"extra_config": {"o_proj": {"data_type": "mx_fp"}}},
+            "o_proj: data_type",
+        ),
+        ("quant/autoround-gptq-mixed", {"extra_config": None}, "down_proj.qweight has shape"),
         (BNB, {"load_in_8bit": True}, "load_in_8bit"),
         (BNB, {"bnb_4bit_quant_storage": "bfloat16"}, "quant_storage"),
         ("quant/modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
@@ -149,3 +161,12 @@ def test_a_caller_may_build_the_config():
     assert torch.equal(values, wl.load(sample(GPTQ)).dequantize(O_PROJ))
     with pytest.raises(wl.QuantError, match="group_size is missing"):
         wl.WeightModule.create(declared, wl.QuantConfig(quant_method="gptq", bits=2))
+
+
+def test_an_unknown_familys_integer_stack_is_not_passed_off_as_dequantized():
+    tensors = {"e.up_proj": torch.ones(2, 8, 8, dtype=torch.int8), "e.up_proj_scale": torch.ones(2, 8, 1)}
+    config = {"model_type": "new", "quantization_config": {"quant_method": "compressed-tensors"}}
+    source = wl.open_checkpoint(tensors, config=config)
+    assert wl.load(source)["e.up_proj"].dtype == torch.int8
+    with pytest.raises(wl.QuantError, match=r"e\.up_proj is stored as torch\.int8"):
+        wl.load(source, dequantize=True)

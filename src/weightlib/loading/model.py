@@ -88,7 +88,7 @@ def walk_model(
             adapter.check_all_used()
     reason = (
         f"no weight of this {config.model_type if config else 'unknown'} model uses it. "
-        "Check that the config belongs to these files, or remove the tensor"
+        "Check that the config belongs to these files; remove the tensor only if the model works without it"
     )
     return (
         planner,

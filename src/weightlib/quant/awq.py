@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.planning.lazy import Shape
@@ -16,6 +16,11 @@ _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 _Gemm = Annotated[Literal["gemm"] | None, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)]
 
 
+def _only_skips(patterns: dict[str, Any] | None) -> None:
+    if not all(pattern.startswith("-:") for pattern in patterns or ()):
+        raise ValueError("only patterns that skip modules are implemented, not other settings for them")
+
+
 class AwqSettings(Settings):
     bits: Literal[4] = Field(validation_alias=AliasChoices("bits", "w_bit"))
     group_size: GroupSize = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
@@ -23,7 +28,7 @@ class AwqSettings(Settings):
     version: _Gemm = None
     format: _Gemm = None
     checkpoint_format: _Gemm = None
-    dynamic: Unused = None
+    dynamic: Annotated[dict[str, Any] | None, AfterValidator(_only_skips)] = None
     rotation: Unused = None
 
 

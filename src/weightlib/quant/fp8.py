@@ -10,7 +10,7 @@ from pydantic import FiniteFloat
 from weightlib.planning.lazy import Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import EXPONENTS, FP8, widen, widen_scales
-from weightlib.quant.common import Parts, Size, is_packed, scalars
+from weightlib.quant.common import Parts, Size, Unused, is_packed, scalars
 from weightlib.weights.contents import FLOATS
 
 
@@ -21,6 +21,9 @@ class Fp8Settings(Settings):
     expert_dtype: Literal["fp8"] | None = None
     #: FBGEMM's limit on the activations that set a dynamic scale.
     activation_scale_ub: FiniteFloat | None = None
+    #: GPTQModel writes these, and its `weight_scale_inv` divides where everyone else's multiplies.
+    weight_scale_semantics: Unused = None
+    weight_scale_method: Unused = None
 
 
 class Fp8(QuantWeight):

@@ -54,12 +54,16 @@ class Gptq(QuantWeight):
     def complete_config(cls, stated: Mapping[str, Any] | None, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
         given = {key: value for key, value in (stated or {}).items() if value is not None}
         method = given.get("quant_method", "gptq")
-        if not isinstance(method, str) or method.lower() != "gptq" or _VERSION_KEYS & given.keys():
+        dynamic = given.get("dynamic")
+        is_whole = _VERSION_KEYS & given.keys() and not dynamic
+        if not isinstance(method, str) or method.lower() != "gptq" or is_whole:
             return stated
         beside = checkpoint.read_json("quantize_config.json")
         if not beside or not any(name.endswith("qweight") for name in checkpoint):
             return stated
-        return {"quant_method": "gptq", **beside, **given}
+        if dynamic and dynamic == beside.get("dynamic"):
+            given["dynamic"] = beside["dynamic"]  # The order matters, and transformers sorts config.json.
+        return {"quant_method": "gptq", **({} if _VERSION_KEYS & given.keys() else beside), **given}
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
         if not (stored.has("qweight") or stored.has("qzeros")):
@@ -73,7 +77,7 @@ class Gptq(QuantWeight):
 
     @classmethod
     def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:
-        return _format(params, has_index=True)
+        return _format(params, has_index=False)
 
 
 def _format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:

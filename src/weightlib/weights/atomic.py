@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from weightlib.weights.stored import StoredModule
 
 Combine = Callable[[list[torch.Tensor]], torch.Tensor]
+_SCALES = ("weight_scale", "weight_scale_inv", "scales")
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,8 @@ class AtomicWeight(Leaf):
     def _would_misread(self, stored: "StoredModule", dtype: torch.dtype) -> bool:
         """Integer buffers pass; what looks like a quantized weight does not."""
         last = stored.template.rpartition(".")[2]
-        return bool(self.split) or dtype.is_floating_point or "weight" in last or last.endswith("_blocks")
+        looks_packed = "weight" in last or last.endswith("_blocks") or any(map(stored.has, _SCALES))
+        return bool(self.split) or dtype.is_floating_point or looks_packed
 
 
 class AsStored(AtomicWeight):

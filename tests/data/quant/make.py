@@ -1,4 +1,4 @@
-"""Rebuilds these samples: `python -m tests.data.quant.make [cut|gptqmodel|modelopt|bitsandbytes]`.
+"""Rebuilds these samples: `python -m tests.data.quant.make [cut|gptqmodel|modelopt|bitsandbytes|autoround]`.
 
 `cut` needs WEIGHTLIB_SAMPLES. The others need the tool that they are named after.
 """
@@ -181,5 +181,47 @@ def bitsandbytes():
         )
 
 
+def autoround():
+    from auto_round import AutoRound
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+    from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")  # Required, but plain rounding never uses it.
+    for name, options in (
+        ("autoround-gptq-mixed", {"scheme": "W4A16", "layer_config": {"mlp.down_proj": {"bits": 8, "group_size": 64}}}),
+        ("autoround-awq", {"scheme": "W4A16", "sym": False}),
+        ("autoround-int2", {"scheme": "W2A16", "sym": False}),
+    ):
+        with tempfile.TemporaryDirectory() as scratch:
+            base = tiny.llama_tensors(SMALL, torch.bfloat16)
+            model = AutoModelForCausalLM.from_pretrained(tiny.save(Path(scratch, "base"), base, SMALL))
+            rounding = AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, group_size=32, **options)
+            rounding.quantize_and_save(f"{scratch}/out", format="auto_round")
+            (path,) = Path(scratch, "out").rglob("config.json")
+            config, expected = json.loads(path.read_text()), {}
+            tensors = {k: t for file in path.parent.glob("*.safetensors") for k, t in load_file(file).items()}
+        packing = config["quantization_config"]["packing_format"]
+        for module in linears(base):
+            parts = {key: tensors[f"{module}.{key}"] for key in ("qweight", "qzeros", "scales")}
+            rows, columns = base[f"{module}.weight"].shape
+            group = columns // len(parts["scales"])
+            if packing.endswith("awq"):
+                expected[module] = dequantize_gemm(*parts.values(), 4, group).T
+                continue
+            kernel = qlinear_torch_zp if packing.endswith("gptq") else qlinear_torch
+            linear = kernel.QuantLinear(32 * len(parts["qweight"]) // columns, group, columns, rows, bias=False)
+            linear.load_state_dict(parts)
+            expected[module] = linear(torch.eye(columns)).T.half()
+        write(
+            name,
+            tensors,
+            config,
+            expected,
+            producer={"auto-round": version("auto-round")},
+            how_expected="Its torch QuantLinear on an identity matrix, or its dequantize_gemm",
+        )
+
+
 if __name__ == "__main__":
-    {maker.__name__: maker for maker in (cut, gptqmodel, modelopt, bitsandbytes)}[sys.argv[1]]()
+    {maker.__name__: maker for maker in (cut, gptqmodel, modelopt, bitsandbytes, autoround)}[sys.argv[1]]()

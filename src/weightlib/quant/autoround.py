@@ -1,0 +1,51 @@
+"""auto-round's own exports, whose integer weights are packed as GPTQ's or AWQ's."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, StrictBool
+
+from weightlib.checkpoint.patterns import matches
+from weightlib.errors import QuantError
+from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
+from weightlib.quant.common import GroupSize, Unused, by_name
+from weightlib.weights.quant import restore_format
+
+
+class AutoRoundSettings(Settings):
+    packing_format: Literal["auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:auto_awq"]
+    bits: Literal[2, 3, 4, 8]
+    group_size: GroupSize
+    sym: StrictBool
+    data_type: Literal["int"] = "int"
+    act_bits: Annotated[int, Field(ge=16)] | None = None
+    rotation_config: Unused = None
+    spinquant_config: Unused = None
+    dynamic: Unused = None
+    #: Other settings for a module, by its name or else by the first pattern that is found in it.
+    extra_config: dict[str, dict[str, Any]] | None = None
+
+    def for_module(self, module: str) -> Self:
+        extra, origin = self.extra_config or {}, "the auto-round quantization_config, under extra_config"
+        patterns = (key for key in extra if matches(key, module, where=origin, mode="search"))
+        key = module if module in extra else next(patterns, None)
+        if key is None:
+            return self
+        return self.parse({**dict(self), **extra[key], "extra_config": None}, f"{origin}.{key}")
+
+
+class AutoRound(QuantWeight):
+    methods = ("auto-round",)
+    packed_names = ("qweight",)
+    schema = AutoRoundSettings
+
+    def format(self, stored: StoredModule) -> QuantFormat | None:
+        if not (stored.has("qweight") or stored.has("qzeros")):
+            return None
+        own: AutoRoundSettings = by_name(stored, self.settings.for_module)
+        params = {"bits": own.bits, "group_size": own.group_size}
+        if own.packing_format != "auto_round:auto_awq":
+            version = "gptq" if own.packing_format == "auto_round:auto_gptq" else "gptq_v2"
+            return restore_format("gptq", params | {"sym": own.sym, "desc_act": False, "checkpoint_format": version})
+        if own.bits != 4:
+            raise QuantError(f"{stored.label()} has {own.bits} bits in AWQ's layout, which holds 4: export it again")
+        return restore_format("awq", params | {"zero_point": not own.sym})
