@@ -59,8 +59,11 @@ class _Served(NamedTuple):
     def scratch_bytes(self) -> int:
         return self.task.scratch_bytes
 
-    def views(self, tiled: bool = True) -> Iterator[View]:
-        return self.task.views(tiled)
+    def sources(self) -> Sequence[StoredTensor]:
+        return self.task.sources()
+
+    def views(self) -> Iterator[View]:
+        return self.task.views()
 
     def run(self, transfer: Transfer) -> None:
         def serve(copy: Copy) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from weightlib.checkpoint.storage import Storage
+from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.planning.views import View
 from weightlib.runtime.reader import BUFFER_BYTES, Reader
 from weightlib.runtime.tasks import CopyTask, Task, Transfer
@@ -26,9 +26,12 @@ class _Batch:
     def nbytes(self) -> int:
         return sum(task.nbytes for task in self.tasks)
 
-    def views(self, tiled: bool = True) -> Iterator[View]:
+    def sources(self) -> Sequence[StoredTensor]:
+        return [tensor for task in self.tasks for tensor in task.sources()]
+
+    def views(self) -> Iterator[View]:
         for task in self.tasks:
-            yield from task.views(tiled)
+            yield from task.views()
 
     def run(self, transfer: Transfer) -> None:
         with self.reader.holding(self.storage, self.start, self.stop):

@@ -9,14 +9,14 @@ from weightlib.checkpoint.folder import read_bytes
 from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.collector import collector_paused
 from weightlib.planning.lazy import Lazy
-from weightlib.planning.views import View, row_major, strides_of
+from weightlib.planning.views import row_major, strides_of
 from weightlib.runtime import staging
 from weightlib.runtime.batches import batched
 from weightlib.runtime.memory import allocate, bytes_of
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.routing import Router
-from weightlib.runtime.tasks import Fill, Task, tasks_for
+from weightlib.runtime.tasks import CopyTask, Fill, Task, tasks_for
 from weightlib.runtime.workers import Budget, run_in_threads
 
 SCRATCH_BYTES = 40 << 20
@@ -129,16 +129,13 @@ def stored_bytes(tensor: StoredTensor) -> bytes:
 
 def survey(tasks: Sequence[Task]) -> tuple[list[Task], list[StoredTensor]]:
     """The tasks in file order, and the stored tensors that they read."""
-    positions: list[tuple[str, int]] = []
-    sources: dict[int, StoredTensor] = {}
-    for task in tasks:
-        found = list(task.views(tiled=False))
-        sources.update((id(view.tensor), view.tensor) for view in found)
-        positions.append(position_of(found[0]) if found else ("", 0))
+    reads = [task.sources() for task in tasks]
+    positions = list(map(_position, tasks, reads))
     order = sorted(range(len(tasks)), key=positions.__getitem__)
-    return [tasks[n] for n in order], list(sources.values())
+    return [tasks[n] for n in order], [tensor for read in reads for tensor in read]
 
 
-def position_of(view: View) -> tuple[str, int]:
-    storage = view.tensor.storage
-    return (storage.name, view.start) if isinstance(storage, Storage) else ("", 0)
+def _position(task: Task, read: Sequence[StoredTensor]) -> tuple[str, int]:
+    if not read or not isinstance(file := read[0].storage, Storage):
+        return "", 0
+    return file.name, task.copy.view.start if isinstance(task, CopyTask) else read[0].offset

@@ -11,7 +11,7 @@ import torch
 from weightlib.checkpoint.storage import StoredTensor
 from weightlib.planning.geometry import Along, cell_shape, following
 from weightlib.planning.lazy import Computed, Lazy, Patch, Stack, covering, in_memory
-from weightlib.planning.sources import indices
+from weightlib.planning.sources import indices, sources
 from weightlib.planning.steps import Box, Step
 from weightlib.planning.views import Copy, View, copy_of
 from weightlib.splits import Run
@@ -38,8 +38,11 @@ class Task(Protocol):
     def scratch_bytes(self) -> int:
         """Roughly how much memory it needs while it runs."""
 
-    def views(self, tiled: bool = True) -> Iterator[View]:
-        """Everything that it will read, in order. Unless `tiled`, a few larger views cover the same."""
+    def sources(self) -> Sequence[StoredTensor]:
+        """The stored tensors that it may read from. The first decides its turn."""
+
+    def views(self) -> Iterator[View]:
+        """Exactly what it will read, in order."""
 
     def run(self, transfer: Transfer) -> None: ...
 
@@ -55,7 +58,10 @@ class CopyTask(NamedTuple):
     def scratch_bytes(self) -> int:
         return 0
 
-    def views(self, tiled: bool = True) -> Iterator[View]:
+    def sources(self) -> Sequence[StoredTensor]:
+        return (self.copy.view.tensor,)
+
+    def views(self) -> Iterator[View]:
         yield self.copy.view
 
     def run(self, transfer: Transfer) -> None:
@@ -73,7 +79,10 @@ class ZeroTask(NamedTuple):
     def scratch_bytes(self) -> int:
         return 0
 
-    def views(self, tiled: bool = True) -> Iterator[View]:
+    def sources(self) -> Sequence[StoredTensor]:
+        return ()
+
+    def views(self) -> Iterator[View]:
         yield from ()
 
     def run(self, transfer: Transfer) -> None:
@@ -104,14 +113,14 @@ class StepTask(NamedTuple):
         tile = next(_tiles(self.step, self.box, TILE_ELEMENTS))
         return _SCRATCH_PER_ELEMENT * self.step.depth * math.prod(map(len, tile))
 
-    def views(self, tiled: bool = True) -> Iterator[View]:
-        if tiled:
-            operands = [operand for _, fresh in self._fresh_operands() for operand in fresh.values()]
-        else:
-            operands = [self.step.operand_tile(o, self.element, self.box) for o in self.step.operands]
-        for operand in operands:
-            for task in tasks_for([(operand, torch.empty(operand.shape, dtype=operand.dtype, device="meta"))]):
-                yield from task.views(tiled)
+    def sources(self) -> Sequence[StoredTensor]:
+        operands = (self.step.operand_tile(operand, self.element, self.box) for operand in self.step.operands)
+        return [tensor for operand in operands for tensor in sources(operand)]
+
+    def views(self) -> Iterator[View]:
+        for _, fresh in self._fresh_operands():
+            for operand in fresh.values():
+                yield from views_of(operand)
 
     def run(self, transfer: Transfer) -> None:
         tensors: dict[int, torch.Tensor] = {}
@@ -147,7 +156,7 @@ class StepTask(NamedTuple):
                     pieces.append([(0, run)])
             for piece in itertools.product(*pieces):
                 region = tuple(slice(position, position + run.size) for position, run in piece)
-                yield _Wanted(result, tuple(run for _, run in piece), target[region])
+                yield _Wanted(result, tuple(run for _, run in piece), target[region] if region else target)
 
     def _check(self, tile: Box, results: Sequence[torch.Tensor]) -> None:
         # Strided copies would read the wrong elements of a misshapen result without complaint.
@@ -187,6 +196,12 @@ def evaluate(lazy: Lazy, transfer: Transfer) -> torch.Tensor:
     for task in tasks_for([(lazy, tensor)]):
         task.run(transfer)
     return tensor
+
+
+def views_of(lazy: Lazy) -> Iterator[View]:
+    """What `evaluate` reads."""
+    for task in tasks_for([(lazy, torch.empty(lazy.shape, dtype=lazy.dtype, device="meta"))]):
+        yield from task.views()
 
 
 def _region(patch: Patch, tensor: torch.Tensor) -> torch.Tensor:

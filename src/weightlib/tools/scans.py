@@ -4,16 +4,17 @@ import hashlib
 import math
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from weightlib.checkpoint import Storage, StoredTensor
 from weightlib.planning.lazy import Lazy
+from weightlib.planning.sources import sources
 from weightlib.planning.views import View
 from weightlib.runtime.memory import bytes_of
-from weightlib.runtime.tasks import Transfer, tasks_for
+from weightlib.runtime.tasks import Transfer, tasks_for, views_of
 from weightlib.tools.streams import slabs
 
 _SLAB_BYTES = 4 << 20
@@ -49,10 +50,11 @@ class _Scan:
     def run(self, transfer: Transfer) -> None:
         raise NotImplementedError
 
-    def views(self, tiled: bool = True) -> Iterator[View]:
-        target = torch.empty(self.value.shape, dtype=self.value.dtype, device="meta")
-        for task in tasks_for([(self.value, target)]):
-            yield from task.views(tiled)
+    def sources(self) -> Sequence[StoredTensor]:
+        return list(sources(self.value))
+
+    def views(self) -> Iterator[View]:
+        return views_of(self.value)
 
 
 class Checksum(_Scan):
