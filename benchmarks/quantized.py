@@ -1,11 +1,12 @@
 """Times packed loads beside a plain one, and dequantizing beside each producer: python -m benchmarks.quantized.
 
-The files hold random bits in layers of Llama-3-8B's shape, and are read from the page cache. A producer that is
-not installed (gptqmodel, bitsandbytes, nvidia-modelopt) is left out.
+The files hold random bits in layers of Llama-3-8B's shape, in the temporary folder, which must be on a disk.
+A producer that is not installed (gptqmodel, bitsandbytes, nvidia-modelopt) is left out.
 """
 
 import argparse
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -19,6 +20,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import weightlib as wl
+from benchmarks.checkpoints import evict
 from benchmarks.runner import prime_memory, warm
 
 HIDDEN, FFN, KV, GROUP = 4096, 14336, 1024, 128
@@ -233,11 +235,11 @@ def with_producer(folder: Path, dequantize: Dequantizer) -> Parts:
     return {name: dequantize(parts) for name, parts in modules.items()}
 
 
-def medians(runs: list[Callable[[], object]], repeats: int, folders: list[Path]) -> list[float]:
+def medians(runs: list[Callable[[], object]], repeats: int, folders: list[Path], cold: bool = False) -> list[float]:
     """Seconds for each, taking turns so that noise falls on all alike."""
     times: list[list[float]] = [[] for _ in runs]
     for _ in range(repeats):
-        warm([str(folder / "model.safetensors") for folder in folders])
+        (evict if cold else warm)([str(folder / "model.safetensors") for folder in folders])
         for run, found in zip(runs, times, strict=True):
             prime_memory(1 << 30)
             started = time.perf_counter()
@@ -253,8 +255,12 @@ def measure(kind: Format, folder: Path, plain: Path, repeats: int) -> dict[str, 
     folders = [write(folder.with_name("long"), kind, layers), plain]
     loads = [partial(wl.load, source, progress=False) for source in folders]
     sizes = [load().stats.bytes_kept for load in loads]
-    rates = [size / seconds for size, seconds in zip(sizes, medians(loads, 3 * repeats, folders), strict=True)]
-    row = {"packed_gb_per_s": rates[0] / 1e9, "packed_ratio": rates[0] / rates[1]}
+    os.sync()  # Dirty pages cannot be evicted, and writing them back would disturb the timing.
+    row = {}
+    for label, cold in (("cold", True), ("warm", False)):
+        packed, unpacked = medians(loads, 5 * repeats, folders, cold)
+        row[f"{label}_ratio"] = (sizes[0] / packed) / (sizes[1] / unpacked)
+        row[f"{label}_plain_gb_per_s"] = sizes[1] / unpacked / 1e9
     ours = partial(wl.load, folder, dequantize=True, progress=False)
     try:
         theirs = partial(with_producer, folder, kind.producer())
@@ -279,7 +285,7 @@ def main() -> int:
         plain = write(Path(scratch, "plain"), PLAIN, 1)
         for name in arguments.formats or FORMATS:
             row = measure(FORMATS[name], Path(scratch, "packed"), plain, arguments.repeats)
-            slow = row["packed_ratio"] < LEAST_PACKED_RATIO
+            slow = min(row["cold_ratio"], row["warm_ratio"]) < LEAST_PACKED_RATIO
             slow |= row.get("dequantize_ratio", LEAST_DEQUANTIZE_RATIO) < LEAST_DEQUANTIZE_RATIO
             missed |= slow
             print(f"{name:15}", *(f"{key}={value:.2f}" for key, value in row.items()), "MISSED" * slow, flush=True)
