@@ -12,7 +12,7 @@ from weightlib.planning.lazy import Lazy
 from weightlib.planning.views import row_major, strides_of
 from weightlib.runtime import staging
 from weightlib.runtime.batches import batched
-from weightlib.runtime.memory import allocate, bytes_of
+from weightlib.runtime.memory import allocate, bytes_of, expect_temporaries
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.routing import Router
@@ -21,6 +21,8 @@ from weightlib.runtime.workers import Budget, run_in_threads
 
 SCRATCH_BYTES = 40 << 20
 _SLIGHT_BYTES = 256 << 10
+#: malloc holds about 20 MiB for each, and with more they would mostly wait for the GIL.
+_HUNGRY_THREADS = 4
 _PARALLEL_DOWNLOADS = 4
 
 
@@ -92,10 +94,12 @@ class Executor:
                     bar(task.nbytes)
 
             slight, usual, hungry = _by_weight(tasks, reader)
+            if hungry or any(task.scratch_bytes for task in usual):
+                expect_temporaries(SCRATCH_BYTES // 2)
             run_in_threads(work, usual, reader.threads, for_one=slight)
             if hungry:
                 typical = sorted(task.scratch_bytes for task in hungry)[len(hungry) // 2]
-                run_in_threads(work, hungry, max(SCRATCH_BYTES // typical, 1))
+                run_in_threads(work, hungry, min(max(SCRATCH_BYTES // typical, 1), _HUNGRY_THREADS))
 
 
 def _by_weight(tasks: Sequence[Task], reader: Reader) -> tuple[list[Task], list[Task], list[Task]]:

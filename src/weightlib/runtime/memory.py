@@ -42,6 +42,14 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         ) from error
 
 
+def expect_temporaries(nbytes: int) -> None:
+    """Have malloc reuse blocks up to this size, where it would map and fault in new pages for each.
+
+    glibc does so for anything smaller than the largest block that it has seen freed.
+    """
+    torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+
+
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, which the caller must keep alive."""
     return memoryview(_ANY_LENGTH.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]

@@ -126,11 +126,14 @@ class StepTask(NamedTuple):
         tensors: dict[int, torch.Tensor] = {}
         for tile, fresh in self._fresh_operands():
             tensors |= {n: evaluate(operand, transfer) for n, operand in fresh.items()}
-            computed = self.step.function(tile, *tensors.values())
-            results = [computed] if isinstance(computed, torch.Tensor) else computed
-            self._check(tile, results)
-            for result, runs, target in self._parts(tile):
-                transfer(copy_of(in_memory(results[result], self.step.label), runs, target))
+            self._write(tile, self.step.function(tile, *tensors.values()), transfer)
+
+    def _write(self, tile: Box, computed: torch.Tensor | Sequence[torch.Tensor], transfer: Transfer) -> None:
+        """The results die with this call, so that the next tile reuses their memory while it is in the cache."""
+        results = [computed] if isinstance(computed, torch.Tensor) else computed
+        self._check(tile, results)
+        for result, runs, target in self._parts(tile):
+            transfer(copy_of(in_memory(results[result], self.step.label), runs, target))
 
     def _fresh_operands(self) -> Iterator[tuple[Box, dict[int, Lazy]]]:
         """Each tile, with the operands that differ from the previous tile's."""
