@@ -58,7 +58,8 @@ class Update(NamedTuple):
         total = tile.to(accumulator(tile.dtype), copy=True)
         if not a.dtype == b.dtype == total.dtype:
             a, b = a.to(total.dtype), b.to(total.dtype)
-        return total.addmm_(b, a, alpha=weight * self.scale)
+        # Not as `alpha`: MKL applies that before or after the sum by the tile's shape, so a split would change bits.
+        return total.addmm_(b * (weight * self.scale), a)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
