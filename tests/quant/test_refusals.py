@@ -96,6 +96,11 @@ def test_an_unknown_format_lists_the_known_ones():
             {"extra_config": {"o_proj": {"data_type": "mx_fp"}}},
             "o_proj: data_type",
         ),
+        (
+            "quant/autoround-int2",
+            {"model_free": True, "extra_config": {"o_proj": {"sym": True}}},
+            "o_proj.* has sym=True, unlike the rest",
+        ),
         ("quant/autoround-gptq-mixed", {"extra_config": None}, "down_proj.qweight has shape"),
         (BNB, {"load_in_8bit": True}, "load_in_8bit"),
         (BNB, {"bnb_4bit_quant_storage": "bfloat16"}, "quant_storage"),

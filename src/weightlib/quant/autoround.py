@@ -8,6 +8,7 @@ from weightlib.checkpoint.patterns import matches
 from weightlib.errors import QuantError
 from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.common import GroupSize, Unused, by_name
+from weightlib.quant.gptq import gptq_format
 from weightlib.weights.quant import restore_format
 
 
@@ -18,6 +19,7 @@ class AutoRoundSettings(Settings):
     sym: StrictBool
     data_type: Literal["int"] = "int"
     act_bits: Annotated[int, Field(ge=16)] | None = None
+    model_free: StrictBool | None = None
     rotation_config: Unused = None
     spinquant_config: Unused = None
     dynamic: Unused = None
@@ -42,10 +44,17 @@ class AutoRound(QuantWeight):
         if not (stored.has("qweight") or stored.has("qzeros")):
             return None
         own: AutoRoundSettings = by_name(stored, self.settings.for_module)
+        if own.model_free and own.sym != self.settings.sym:
+            # Such a module's zero points are packed by its own `sym`, but `packing_format` follows the model's.
+            raise QuantError(
+                f"{stored.label()} has sym={own.sym}, unlike the rest of a model_free export, so packing_format may "
+                "not describe its zero points: export it again with one sym, or without model_free"
+            )
         params = {"bits": own.bits, "group_size": own.group_size}
         if own.packing_format != "auto_round:auto_awq":
             version = "gptq" if own.packing_format == "auto_round:auto_gptq" else "gptq_v2"
-            return restore_format("gptq", params | {"sym": own.sym, "desc_act": False, "checkpoint_format": version})
+            own_params = {"sym": own.sym, "desc_act": False, "checkpoint_format": version}
+            return gptq_format(params | own_params, has_index=stored.has("g_idx"))
         if own.bits != 4:
             raise QuantError(f"{stored.label()} has {own.bits} bits in AWQ's layout, which holds 4: export it again")
         return restore_format("awq", params | {"zero_point": not own.sym})

@@ -73,14 +73,14 @@ class Gptq(QuantWeight):
         scattered = bool(own.desc_act) and own.group_size > 0
         params = {"bits": own.bits, "group_size": own.group_size, "sym": own.sym, "desc_act": scattered}
         version = own.checkpoint_format or own.format or "gptq"
-        return _format(params | {"checkpoint_format": version}, has_index=stored.has("g_idx"))
+        return gptq_format(params | {"checkpoint_format": version}, has_index=stored.has("g_idx"))
 
     @classmethod
     def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:
-        return _format(params, has_index=False)
+        return gptq_format(params, has_index=False)
 
 
-def _format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
+def gptq_format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
     bits, scattered, less_one = params["bits"], params["desc_act"], params["checkpoint_format"] == "gptq"
     group = params["group_size"] if params["group_size"] > 0 else None
 

@@ -192,12 +192,14 @@ def autoround():
         ("autoround-gptq-mixed", {"scheme": "W4A16", "layer_config": {"mlp.down_proj": {"bits": 8, "group_size": 64}}}),
         ("autoround-awq", {"scheme": "W4A16", "sym": False}),
         ("autoround-int2", {"scheme": "W2A16", "sym": False}),
+        ("autoround-gptqmodel", {"scheme": "W4A16", "sym": False}),
     ):
+        export = "auto_round:gptqmodel" if name.endswith("gptqmodel") else "auto_round"
         with tempfile.TemporaryDirectory() as scratch:
             base = tiny.llama_tensors(SMALL, torch.bfloat16)
             model = AutoModelForCausalLM.from_pretrained(tiny.save(Path(scratch, "base"), base, SMALL))
             rounding = AutoRound(model, tokenizer, iters=0, disable_opt_rtn=True, group_size=32, **options)
-            rounding.quantize_and_save(f"{scratch}/out", format="auto_round")
+            rounding.quantize_and_save(f"{scratch}/out", format=export)
             (path,) = Path(scratch, "out").rglob("config.json")
             config, expected = json.loads(path.read_text()), {}
             tensors = {k: t for file in path.parent.glob("*.safetensors") for k, t in load_file(file).items()}
