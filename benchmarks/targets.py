@@ -43,7 +43,7 @@ def targets(results: dict) -> Iterator[Target]:
         growth = rows["plan"]["plan"].seconds / rows["plan-half"]["plan"].seconds
         yield Target("Planning", "time for twice the tensors", growth, 2.2, False)
     if extra:
-        yield Target("Every load", "most memory beyond the outputs, MiB", max(extra), 128, False)
+        yield Target("Every load above", "most memory beyond the outputs, MiB", max(extra), 128, False)
 
 
 def _goals(name: str, row: dict, ours: Summary, found: dict[str, Summary]) -> Iterator[tuple]:
