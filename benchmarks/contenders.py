@@ -145,8 +145,8 @@ def instanttensor(job: Job) -> Timed:
 
 def throttled_weightlib(job: Job) -> Timed:
     """Every request waits for `LATENCY`, and then for its turn on a link of `BANDWIDTH`."""
-    from weightlib.checkpoint.local import LocalFile
-    from weightlib.checkpoint.storage import Handle
+    from weightlib.checkpoint.places.local import LocalFile
+    from weightlib.lazy.storage import Handle
 
     lock, open_file, free_at = threading.Lock(), LocalFile.open, 0.0
 

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 import weightlib as wl
 from weightlib.checkpoint import Folder, Handle, Storage
-from weightlib.checkpoint.local import LocalFolder
+from weightlib.checkpoint.places.local import LocalFolder
 from weightlib.tools import synth
 
 SCHEME = "throttled://"

@@ -22,7 +22,7 @@ import torch
 
 with atheris.instrument_imports(include=["weightlib"]):
     from weightlib.checkpoint import Folder, Handle, Storage, open_checkpoint
-    from weightlib.checkpoint.headers import read_header
+    from weightlib.checkpoint.containers.headers import read_header
     from weightlib.errors import CheckpointError, WeightlibError
 
 

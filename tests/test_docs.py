@@ -1,6 +1,5 @@
 """Runs the manual's Python blocks, page by page, and follows its links."""
 
-import gc
 import re
 import shutil
 from pathlib import Path
@@ -34,14 +33,9 @@ def test_the_code_runs(page, inputs, tmp_path, monkeypatch):
     shutil.copytree(inputs, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": "__main__"}
-    try:
-        for block in BLOCK.finditer(text):
-            lines_before = "\n" * text.count("\n", 0, block.start(1))
-            exec(compile(lines_before + block[1], str(page), "exec"), namespace)
-    finally:
-        # Unregisters the classes that the page defined.
-        namespace.clear()
-        gc.collect()
+    for block in BLOCK.finditer(text):
+        lines_before = "\n" * text.count("\n", 0, block.start(1))
+        exec(compile(lines_before + block[1], str(page), "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

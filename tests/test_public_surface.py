@@ -11,9 +11,9 @@ from types import FunctionType
 
 import pydantic
 
-from weightlib.weights.adapters.config import AdapterConfig
-from weightlib.weights.adapters.factors import Update
-from weightlib.weights.adapters.index import OpenAdapter
+from weightlib.lora.adapter_config import AdapterConfig
+from weightlib.lora.factors import Update
+from weightlib.lora.open_adapter import OpenAdapter
 
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = ROOT / "tests/data/public-surface.txt"

@@ -15,20 +15,21 @@ from weightlib.errors import (
     WeightlibError,
     WriteError,
 )
-from weightlib.loader import load, load_into, plan
 from weightlib.loading.adapters import load_lora
+from weightlib.loading.entry_points import load, load_into, plan
 from weightlib.loading.filling import FillReport
-from weightlib.loading.model import Share
 from weightlib.loading.plan import Plan
 from weightlib.loading.result import LoadStats, Weights
+from weightlib.lora.option import Adapter
+from weightlib.lora.variant import LoraWeight
 from weightlib.options import LoadConfig
-from weightlib.plugins import load_built_ins
-from weightlib.weights.adapters.option import Adapter
-from weightlib.weights.adapters.unmerged import LoraFactors, LoraShare
-from weightlib.weights.adapters.variant import LoraWeight
-from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
+from weightlib.planner.model import Share
+from weightlib.planner.outputs import PackedModule
+from weightlib.planner.unmerged import LoraFactors, LoraShare
+from weightlib.registry import load_built_ins
+from weightlib.weights.atomic import AtomicWeight
+from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import CompositeWeight, WeightModule
-from weightlib.weights.outputs import PackedModule
 from weightlib.weights.quant import QuantConfig, QuantWeight
 
 __all__ = [

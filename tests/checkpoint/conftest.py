@@ -2,7 +2,7 @@ import pytest
 
 from tests.checkpoint.files import llama_tensors, write_model
 from tests.support.hub_server import running_hub
-from weightlib.checkpoint import retry
+from weightlib.checkpoint.places import retry
 
 
 @pytest.fixture(autouse=True)

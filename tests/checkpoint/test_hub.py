@@ -9,7 +9,8 @@ from safetensors.torch import save
 import weightlib as wl
 from tests.checkpoint.files import INDEX, SHARD, assert_same, llama_tensors, read_all, refused, write_model
 from tests.support import http_server as faults
-from weightlib.checkpoint import open_adapter_files, open_checkpoint, retry
+from weightlib.checkpoint import open_adapter_files, open_checkpoint
+from weightlib.checkpoint.places import retry
 
 REPO = "acme/tiny"
 

@@ -26,7 +26,8 @@ from tests.checkpoint.files import (
 )
 from tests.support import http_server as faults
 from tests.support.s3_server import BUCKET, KEY, SECRET, running_s3
-from weightlib.checkpoint import open_adapter_files, open_checkpoint, retry
+from weightlib.checkpoint import open_adapter_files, open_checkpoint
+from weightlib.checkpoint.places import retry
 from weightlib.errors import ReadError
 
 _prefixes = itertools.count()

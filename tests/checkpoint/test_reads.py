@@ -22,7 +22,7 @@ from tests.checkpoint.files import (
     safetensors_bytes,
     write_model,
 )
-from weightlib.checkpoint.local import LocalFile
+from weightlib.checkpoint.places.local import LocalFile
 from weightlib.errors import ReadError
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 import weightlib as wl
 from tests.checkpoint.files import INDEX, assert_same, read_all, refused, safetensors_bytes
 from weightlib.checkpoint import open_checkpoint
-from weightlib.checkpoint.safetensors_file import DTYPES
+from weightlib.checkpoint.containers.safetensors_file import DTYPES
 from weightlib.errors import WeightlibError
 
 ENTRY = '{"dtype":"U8","shape":[2],"data_offsets":[0,2]}'

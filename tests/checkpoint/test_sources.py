@@ -8,12 +8,11 @@ import pytest
 import weightlib as wl
 from tests.checkpoint.files import assert_same, refused
 from weightlib.checkpoint import Folder
-from weightlib.checkpoint.local import LocalFile
+from weightlib.checkpoint.places.local import LocalFile
 
 
 @pytest.fixture
-def vault(model, monkeypatch):
-    monkeypatch.setattr(Folder, "_registry", [])
+def vault(model):
 
     class Vault(Folder):
         name = "the vault"

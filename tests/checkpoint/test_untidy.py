@@ -20,7 +20,7 @@ from tests.checkpoint.files import (
     safetensors_bytes,
     write_model,
 )
-from weightlib.checkpoint.safetensors_file import DTYPES
+from weightlib.checkpoint.containers.safetensors_file import DTYPES
 
 RANK = {"tp_size": 2, "tp_rank": 1, "layout": "fused"}
 

@@ -17,7 +17,7 @@ class Job:
     def __init__(self, size, folder, timeout=60, backend="gloo"):
         # Forking from a server that has imported torch makes a launch cheap.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "pytest", "weightlib.loader", "weightlib.cluster"])
+        context.set_forkserver_preload(["torch", "pytest", "weightlib.loading.entry_points", "weightlib.cluster"])
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

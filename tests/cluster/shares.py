@@ -7,7 +7,7 @@ from unittest import mock
 
 import weightlib as wl
 from tests.support.tiny import assert_same
-from weightlib.cluster import executor
+from weightlib.cluster import cooperative
 from weightlib.runtime import tasks
 
 
@@ -22,7 +22,7 @@ def config_for(group, **options):
 def small_rounds(quota):
     """Make a tiny model take many rounds, tasks and tiles. An odd quota cuts elements in two."""
     with (
-        mock.patch.multiple(executor, MIN_QUOTA=1, MAX_QUOTA=quota, BACKLOG_BYTES=4 * quota),
+        mock.patch.multiple(cooperative, MIN_QUOTA=1, MAX_QUOTA=quota, BACKLOG_BYTES=4 * quota),
         mock.patch.multiple(tasks, COPY_BYTES=2 * quota, TASK_ELEMENTS=quota, TILE_ELEMENTS=quota // 2),
     ):
         yield

@@ -20,9 +20,9 @@ from tests.cluster.shares import assert_no_threads_left, compare_with_alone, con
 from tests.support.samples import sample
 from tests.support.tiny import llama_config, llama_tensors, save, save_llama
 from weightlib.cluster import Team
+from weightlib.planner import blueprint
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.reader import Reader
-from weightlib.weights import blueprint
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import weightlib as wl
 from tests.cluster.shares import config_for, small_rounds, stored_bytes
 from tests.support.http_server import WebServer
 from tests.support.tiny import assert_same, save_llama
-from weightlib.cluster import executor, inbox, outbox
+from weightlib.cluster import cooperative, inbox, outbox
 from weightlib.runtime.memory import allocate
 
 
@@ -49,7 +49,7 @@ def peak_held(group, model, quota, **options):
         small_rounds(quota),
         mock.patch.object(inbox, "allocate", tracked),
         mock.patch.object(outbox, "allocate", tracked),
-        mock.patch.object(executor, "allocate", tracked),
+        mock.patch.object(cooperative, "allocate", tracked),
     ):
         kept = wl.load(model, config_for(group, **options), group=group).stats.bytes_kept
     assert not sizes

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from weightlib.checkpoint import Storage, StoredTensor
-from weightlib.cluster.patterns import Addresses
+from weightlib.cluster.addresses import Addresses
 from weightlib.cluster.schedule import Schedule
-from weightlib.planning.views import View
+from weightlib.lazy.views import View
 
 
 class Blank(Storage):

@@ -12,7 +12,7 @@ import pytest
 import weightlib as wl
 from tests.support.models import MODELS
 from weightlib.models import Decoder, Family
-from weightlib.weights.module import subclasses
+from weightlib.registry import registered
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = """
@@ -61,5 +61,5 @@ def test_the_manual_lists_every_fused_name_and_model_type(saved, name):
     documented = set(re.findall(r"`([^`\n]+)`", (ROOT / "docs/families.md").read_text()))
     names = wl.plan(saved(name)[1], layout="fused").names
     assert {re.sub(r"^model\.layers\.\d+\.|\.(weight|bias)$", "", name) for name in names} <= documented
-    built_in = (family for family in subclasses(Family) if family.__module__.startswith("weightlib.models."))
+    built_in = (family for family in registered(Family) if family.__module__.startswith("weightlib.models."))
     assert {kind for family in built_in for kind in family.model_types} <= documented

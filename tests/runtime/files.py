@@ -7,9 +7,9 @@ import threading
 import pytest
 import torch
 
-from weightlib.checkpoint.local import LocalFile
-from weightlib.checkpoint.storage import Handle, Storage, StoredTensor
-from weightlib.planning.views import Copy, View
+from weightlib.checkpoint.places.local import LocalFile
+from weightlib.lazy.storage import Handle, Storage, StoredTensor
+from weightlib.lazy.views import Copy, View
 from weightlib.runtime import linux
 from weightlib.runtime.reader import Reader
 

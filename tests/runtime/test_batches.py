@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.runtime.files import Recorded, expected, noise, noise_file, view_of
-from weightlib.planning.views import Copy
+from weightlib.lazy.views import Copy
 from weightlib.runtime.batches import batched
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.tasks import CopyTask

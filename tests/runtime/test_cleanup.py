@@ -12,8 +12,8 @@ import pytest
 
 import weightlib as wl
 from tests.support import tiny
+from weightlib.planner import blueprint
 from weightlib.runtime.reader import Reader
-from weightlib.weights import blueprint
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
 

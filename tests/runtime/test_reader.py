@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.runtime.files import Recorded, expected, mappings_of, need_disk, noise, noise_file, read, view_of
 from weightlib.errors import ReadError
-from weightlib.planning.views import Copy
+from weightlib.lazy.views import Copy
 from weightlib.runtime import linux, reader
 from weightlib.runtime.disk import DiskFile
 from weightlib.runtime.memory import Scratch

@@ -7,7 +7,7 @@ from tests.support.hub_server import hub_error, running_hub
 from tests.support.tiny import assert_same, save_llama
 from tests.tools.helpers import assert_loads_like
 from tests.tools.upload_server import UploadServer
-from weightlib.checkpoint import retry
+from weightlib.checkpoint.places import retry
 from weightlib.errors import WriteError
 from weightlib.tools import publish, shard, verify
 

@@ -7,9 +7,9 @@ import torch
 
 import weightlib as wl
 from tests.support import tiny
-from weightlib.planning.geometry import IN, OUT, Along
-from weightlib.plugins import load_plugins
+from weightlib.lazy.geometry import IN, OUT, Along
 from weightlib.quant.gptq import Gptq
+from weightlib.registry import load_plugins
 from weightlib.splits import Dim, Even
 from weightlib.weights.contents import Component, QuantFormat
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from weightlib.checkpoint.config import ModelConfig
-from weightlib.checkpoint.folder import Denied, Folder
-from weightlib.checkpoint.storage import Storage, StoredTensor
+from weightlib.checkpoint.places.folder import Denied, Folder
 from weightlib.errors import UnknownNameError, did_you_mean
+from weightlib.lazy.storage import Storage, StoredTensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)

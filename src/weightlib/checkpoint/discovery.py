@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 from weightlib.checkpoint import limits
-from weightlib.checkpoint.folder import Folder
-from weightlib.checkpoint.local import LocalFolder
+from weightlib.checkpoint.places.folder import Folder
+from weightlib.checkpoint.places.local import LocalFolder
 from weightlib.errors import CheckpointError, did_you_mean, printable
 
 _log = logging.getLogger(__name__)

@@ -10,13 +10,13 @@ import torch
 from weightlib.checkpoint import discovery
 from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.checkpoint.config import ConfigSource, ModelConfig, from_meta_params, to_model_config
+from weightlib.checkpoint.containers.headers import Header, read_headers
 from weightlib.checkpoint.discovery import FileSet
-from weightlib.checkpoint.folder import Folder
-from weightlib.checkpoint.headers import Header, read_headers
-from weightlib.checkpoint.names import without_wrappers
-from weightlib.checkpoint.sources import open_folder
-from weightlib.checkpoint.storage import StoredTensor
+from weightlib.checkpoint.places.folder import Folder
+from weightlib.checkpoint.places.locating import open_folder
+from weightlib.checkpoint.wrappers import without_wrappers
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
+from weightlib.lazy.storage import StoredTensor
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[str, torch.Tensor]
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from weightlib import loader, tools
+from weightlib import tools
 from weightlib.cli.arguments import Invocation
-from weightlib.loading.rankfile import RANGES
+from weightlib.loading.entry_points import plan
 from weightlib.options import LoadConfig
+from weightlib.planner.rankfile import RANGES
 from weightlib.tools.capacity import capacity
 
 
@@ -29,13 +30,13 @@ def run(invocation: Invocation, quiet: bool) -> Report:
 
 def _load(source: str, **options: Any) -> Report:
     started = time.perf_counter()
-    plan = loader.plan(source, **options)
-    weights = plan.run()
-    stats, share, config = replace(weights.stats, seconds=time.perf_counter() - started), plan.share, plan.config
+    planned = plan(source, **options)
+    weights = planned.run()
+    stats, share, config = replace(weights.stats, seconds=time.perf_counter() - started), planned.share, planned.config
     ranges = {name: [held.start, held.stop] for name, held in vars(share).items() if name in RANGES}
     formats = Counter(module.format for module in weights.quant.values())
     data = {
-        "source": plan.checkpoint.name,
+        "source": planned.checkpoint.name,
         "options": config.model_dump(mode="json", exclude={"lora"}),
         "tensors": len(weights),
         **asdict(stats),
@@ -64,7 +65,7 @@ def _load(source: str, **options: Any) -> Report:
 def _plan(source: str, device_memory: str | None, explain: str | None, **options: Any) -> Report:
     config = LoadConfig(**options)
     if explain is not None:
-        text = loader.plan(source, config).explain(explain)
+        text = plan(source, config).explain(explain)
         return Report({"explain": text}, text.split("\n"))
     found = capacity(source, config, device_memory)
     rows = [[*rank.ranks.values(), rank.tensors, _size(rank.nbytes)] for rank in found.ranks]

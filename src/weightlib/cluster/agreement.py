@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from weightlib.checkpoint import Checkpoint, Storage, StoredTensor
-from weightlib.checkpoint.folder import read_bytes
-from weightlib.checkpoint.local import LocalFile
+from weightlib.checkpoint.places.local import LocalFile
 from weightlib.cluster.channel import Channel
 from weightlib.errors import AdapterError, CheckpointError, ConfigError, ReadError, WeightlibError
+from weightlib.lazy.storage import read_bytes
 from weightlib.options import LoadConfig
 from weightlib.runtime.handles import Handles
 from weightlib.runtime.workers import run_in_threads

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from weightlib.checkpoint import StoredTensor
-from weightlib.cluster.patterns import Addresses, Pattern
+from weightlib.cluster.addresses import Addresses, Pattern
 from weightlib.cluster.schedule import Schedule, Spans
-from weightlib.planning.lazy import Shape
-from weightlib.planning.views import Copy, View, row_major
+from weightlib.lazy.tensor import Shape
+from weightlib.lazy.views import Copy, View, row_major
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.tasks import CopyTask, Task, Transfer
 

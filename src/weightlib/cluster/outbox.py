@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 
 from weightlib.checkpoint import StoredTensor
+from weightlib.cluster.addresses import Addresses, Pattern
 from weightlib.cluster.inbox import Request
-from weightlib.cluster.patterns import Addresses, Pattern
-from weightlib.planning.views import Copy, View
+from weightlib.lazy.views import Copy, View
 from weightlib.runtime.memory import allocate
 
 ROUNDS_AHEAD = 4

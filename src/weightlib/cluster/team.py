@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from weightlib.checkpoint import Checkpoint, Storage
 from weightlib.cluster.agreement import Adapter, Listing, agree
 from weightlib.cluster.channel import Channel
-from weightlib.cluster.executor import CooperativeExecutor
+from weightlib.cluster.cooperative import CooperativeExecutor
 from weightlib.options import LoadConfig
 from weightlib.runtime.executor import Executor
 

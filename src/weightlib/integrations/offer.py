@@ -7,11 +7,11 @@ import torch
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError
-from weightlib.loading.model import plan_model
+from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.options import LoadConfig, cuts_anything
-from weightlib.planning.lazy import Lazy, Shape
+from weightlib.planner.blueprint import Blueprint
+from weightlib.planner.model import plan_model
 from weightlib.runtime.executor import Executor
-from weightlib.weights.blueprint import Blueprint
 
 
 class Item(NamedTuple):

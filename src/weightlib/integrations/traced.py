@@ -18,8 +18,8 @@ from weightlib.integrations.offer import Item, Offer, make_offer
 from weightlib.integrations.tracing.placeholder import Placeholder, lacks_memory
 from weightlib.integrations.tracing.tracer import Tracer
 from weightlib.integrations.tracing.writes import is_dense
-from weightlib.loading.model import plan_model
 from weightlib.options import LoadConfig, resolve_options
+from weightlib.planner.model import plan_model
 from weightlib.runtime.executor import Executor
 
 LoadWeights: TypeAlias = Callable[[Iterable[tuple[str, torch.Tensor]]], object]

@@ -5,11 +5,11 @@ from typing import Any
 
 from weightlib.checkpoint import Source, open_checkpoint
 from weightlib.errors import ConfigError, Problems
-from weightlib.loading.model import share_of, walk_model
+from weightlib.lora.option import Adapter
 from weightlib.options import LoadConfig, resolve_options
+from weightlib.planner.model import share_of, walk_model
+from weightlib.planner.unmerged import LoraShare, UnmergedPlan, open_unmerged
 from weightlib.runtime.executor import Executor
-from weightlib.weights.adapters.option import Adapter
-from weightlib.weights.adapters.unmerged import LoraShare, UnmergedPlan, open_unmerged
 
 
 def load_lora(

@@ -7,12 +7,12 @@ import torch
 
 from weightlib.checkpoint import Checkpoint, StoredTensor
 from weightlib.errors import CheckpointError, Problems, did_you_mean
+from weightlib.lazy.tensor import Lazy, in_memory
 from weightlib.loading.base import Lent
-from weightlib.loading.model import PlannedModel
-from weightlib.planning.lazy import Lazy, in_memory
+from weightlib.planner.binding import Bound
+from weightlib.planner.model import PlannedModel
 from weightlib.runtime.executor import Executor
 from weightlib.splits import Fused
-from weightlib.weights.binding import Bound, declared_axes
 from weightlib.weights.contents import is_ordinary_float
 from weightlib.weights.names import EXPERT, any_of, fill_layer
 from weightlib.weights.stored import same_bits
@@ -94,7 +94,7 @@ class Arrivals:
             if any(EXPERT in spelling for info in infos for spelling in info.spellings):
                 continue
             if modules[0].experts is not None:
-                rows = (declared_axes(bound.declaration) or (None, None))[1]
+                rows = (bound.declaration.axes or (None, None))[1]
                 if len(infos) == 1 and not infos[0].transposed and not (isinstance(rows, Fused) and rows.repeat > 1):
                     self._stacked |= dict.fromkeys(self._names(infos[0].spellings, bound.layer), bound)
             elif len(infos) == len(modules):

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 
 from weightlib.checkpoint import Checkpoint, Handle, Source, Storage, StoredTensor
-from weightlib.checkpoint.names import clean_name
+from weightlib.checkpoint.wrappers import clean_name
 from weightlib.errors import ReadError
-from weightlib.planning.lazy import in_memory
-from weightlib.weights.adapters.index import OpenAdapter
-from weightlib.weights.adapters.option import Adapter
+from weightlib.lazy.tensor import in_memory
+from weightlib.lora.open_adapter import OpenAdapter
+from weightlib.lora.option import Adapter
 
 _STRETCHES = 16
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import torch
 
 from weightlib.errors import CheckpointError, ConfigError, Problems
-from weightlib.loading.model import Share
+from weightlib.lazy.sources import Substitution, unaliased
+from weightlib.lazy.tensor import Lazy
 from weightlib.loading.parameters import Slot
 from weightlib.loading.result import LoadStats
 from weightlib.options import LoadConfig
-from weightlib.planning.lazy import Lazy
-from weightlib.planning.sources import Substitution, unaliased
+from weightlib.planner.model import Share
+from weightlib.planner.outputs import Output, PackedModule
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.tasks import Fill
 from weightlib.weights.contents import is_ordinary_float
-from weightlib.weights.outputs import Output, PackedModule
 from weightlib.weights.stored import same_bits
 
 

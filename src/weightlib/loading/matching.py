@@ -9,10 +9,10 @@ from torch import nn
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
-from weightlib.loading.model import PlannedModel, plan_model
 from weightlib.loading.parameters import Slot
+from weightlib.planner.model import PlannedModel, plan_model
+from weightlib.planner.outputs import Output
 from weightlib.weights.names import any_of
-from weightlib.weights.outputs import Output
 
 _LEGACY_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 _HINTS = 8

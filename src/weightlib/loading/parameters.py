@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from weightlib.checkpoint.names import clean_name
+from weightlib.checkpoint.wrappers import clean_name
 from weightlib.errors import ConfigError, SplitError
-from weightlib.planning.lazy import Lazy
+from weightlib.lazy.tensor import Lazy
 from weightlib.splits import Selection
 
 

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.loading.base import pinned, remembered
-from weightlib.loading.explain import explain
-from weightlib.loading.model import PlannedModel, Share
+from weightlib.loading.group import Teamwork
 from weightlib.loading.resident import Resident, writes_for
 from weightlib.loading.result import LoadStats, Weights
-from weightlib.loading.teamwork import Teamwork
 from weightlib.loading.update import adapted_spots
 from weightlib.options import LoadConfig
-from weightlib.weights.blueprint import PostProcess
-from weightlib.weights.outputs import PackedModule, packed_modules
+from weightlib.planner.explain import explain
+from weightlib.planner.model import PlannedModel, Share
+from weightlib.planner.outputs import PackedModule, packed_modules
+from weightlib.weights.module import PostProcess
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from weightlib.checkpoint import Checkpoint, ModelConfig, Presharded, Source, open_checkpoint
-from weightlib.loading.model import PlannedModel, plan_model, unwrapped
 from weightlib.options import LoadConfig
+from weightlib.planner.model import PlannedModel, plan_model, unwrapped
 
 
 def plan_source(
@@ -15,7 +15,7 @@ def plan_source(
         checkpoint = open_checkpoint(source, revision=options.revision)
     except Presharded as found:
         # Imported here, since its schemas would slow every other program's start.
-        from weightlib.loading.presharded import plan_presharded
+        from weightlib.planner.presharded import plan_presharded
 
         return plan_presharded(found.folder, options)
     if checkpoint.config is None and fallback is not None:

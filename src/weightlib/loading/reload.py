@@ -10,12 +10,12 @@ from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.errors import ConfigError
 from weightlib.loading.arrivals import without_tied_copies
 from weightlib.loading.base import remembered
-from weightlib.loading.model import plan_model
+from weightlib.loading.group import Teamwork
 from weightlib.loading.plan_source import plan_source
 from weightlib.loading.resident import Resident
-from weightlib.loading.teamwork import Teamwork
 from weightlib.loading.update import Update
 from weightlib.options import LoadConfig
+from weightlib.planner.model import plan_model
 from weightlib.weights.contents import is_ordinary_float
 
 Stream: TypeAlias = Iterable[tuple[str, torch.Tensor]]

@@ -10,18 +10,19 @@ import torch
 
 from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.errors import CheckpointError, DeclarationError, Problems
-from weightlib.loading.model import PlannedModel, Share
+from weightlib.lazy.sources import by_leading_index
+from weightlib.lazy.tensor import Lazy, Patch, Shape
+from weightlib.lora.option import Adapter
 from weightlib.options import LoadConfig
-from weightlib.planning.lazy import Lazy, Patch, Shape
-from weightlib.planning.sources import by_leading_index
+from weightlib.planner.blueprint import Blueprint, fill_of
+from weightlib.planner.callables import Opaque
+from weightlib.planner.model import PlannedModel, Share
+from weightlib.planner.outputs import Output
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.staging import wait_for
 from weightlib.splits import Mesh
-from weightlib.weights.adapters.option import Adapter
-from weightlib.weights.blueprint import Blueprint, PostProcess, fill_of
 from weightlib.weights.contents import is_ordinary_float
-from weightlib.weights.opaque import Opaque
-from weightlib.weights.outputs import Output
+from weightlib.weights.module import PostProcess
 from weightlib.weights.stored import all_equal
 
 #: A part of an output: its corner and its sizes. The empty spot is the whole output.

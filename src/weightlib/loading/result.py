@@ -11,12 +11,12 @@ import torch
 
 from weightlib.checkpoint import Source
 from weightlib.errors import QuantError, UnknownNameError, did_you_mean
-from weightlib.loading.model import Share
+from weightlib.loading.group import Teamwork
 from weightlib.loading.reload import Stream, reload
 from weightlib.loading.resident import Resident
-from weightlib.loading.teamwork import Teamwork
 from weightlib.options import LoadConfig
-from weightlib.weights.outputs import PackedModule, packed_modules
+from weightlib.planner.model import Share
+from weightlib.planner.outputs import PackedModule, packed_modules
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

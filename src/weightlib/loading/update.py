@@ -9,13 +9,13 @@ import torch
 
 from weightlib.checkpoint import Checkpoint, Storage, StoredTensor
 from weightlib.errors import CheckpointError, StaleWeightsError, WeightlibError
+from weightlib.lazy.sources import Substitution, sources, unaliased
+from weightlib.lazy.tensor import Lazy, in_memory
 from weightlib.loading.arrivals import Arrivals
 from weightlib.loading.base import gone, pinned, revived
-from weightlib.loading.model import PlannedModel
 from weightlib.loading.resident import WHOLE, Resident, Spot, Write, writes_for
 from weightlib.options import LoadConfig
-from weightlib.planning.lazy import Lazy, in_memory
-from weightlib.planning.sources import Substitution, sources, unaliased
+from weightlib.planner.model import PlannedModel
 from weightlib.runtime.executor import Executor
 
 

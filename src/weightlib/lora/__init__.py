@@ -1,1 +1,1 @@
-"""Adapter variants, one file each."""
+"""Adapters: from the `lora` option and PEFT's files to the blocks that they change, and a variant for each kind."""

@@ -3,11 +3,11 @@
 import torch
 
 from weightlib.errors import AdapterError
-from weightlib.planning.geometry import IN, OUT, Along, elementwise
-from weightlib.planning.lazy import Lazy
-from weightlib.planning.steps import Box, Operand
-from weightlib.weights.adapters.factors import Update, check_finite
-from weightlib.weights.adapters.variant import LoraWeight
+from weightlib.lazy.geometry import IN, OUT, Along, elementwise
+from weightlib.lazy.steps import Box, Operand
+from weightlib.lazy.tensor import Lazy
+from weightlib.lora.factors import Update, check_finite
+from weightlib.lora.variant import LoraWeight
 
 _MAGNITUDE = "lora_magnitude_vector"
 

@@ -2,10 +2,10 @@
 
 import torch
 
-from weightlib.planning.lazy import Lazy
-from weightlib.planning.steps import Box
-from weightlib.weights.adapters.factors import Update
-from weightlib.weights.adapters.variant import LoraWeight
+from weightlib.lazy.steps import Box
+from weightlib.lazy.tensor import Lazy
+from weightlib.lora.factors import Update
+from weightlib.lora.variant import LoraWeight
 
 
 class PlainLora(LoraWeight):

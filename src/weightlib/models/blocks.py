@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from weightlib.splits import Dim
 from weightlib.splits.fused import Axis
-from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
+from weightlib.weights.atomic import AtomicWeight
+from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import CompositeWeight, WeightModule
 
 LAYER = "model.layers.{i}"

@@ -9,7 +9,8 @@ from weightlib.checkpoint import ModelConfig
 from weightlib.errors import ConfigError
 from weightlib.models.blocks import ATTENTION, LAYER, MLP, cache_scales, linear, norm
 from weightlib.splits import Dim, Even, Fused, Heads, Vocab
-from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
+from weightlib.weights.atomic import AtomicWeight
+from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.family import Family
 from weightlib.weights.module import WeightModule
 

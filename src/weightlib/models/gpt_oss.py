@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from weightlib.models.blocks import ATTENTION, MLP, linear, parameter
 from weightlib.models.moe import EXPERTS, MoeDecoder
 from weightlib.splits import Dim, Fused, Heads
-from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
+from weightlib.weights.atomic import AtomicWeight
+from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import WeightModule
 
 

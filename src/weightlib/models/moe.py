@@ -8,7 +8,8 @@ from weightlib.errors import ConfigError
 from weightlib.models.blocks import LAYER, MLP, parameter
 from weightlib.models.decoder import Decoder
 from weightlib.splits import Dim, Even, Experts, Fused
-from weightlib.weights.atomic import AtomicWeight, CkptWeightInfo
+from weightlib.weights.atomic import AtomicWeight
+from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import WeightModule
 
 EXPERTS = f"{MLP}.experts"

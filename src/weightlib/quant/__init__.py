@@ -1,6 +1,6 @@
 """Quantization formats, one to a file, and the vocabulary that they are written in."""
 
-from weightlib.planning.geometry import IN, OUT, Along
+from weightlib.lazy.geometry import IN, OUT, Along
 from weightlib.quant.codes import unpack
 from weightlib.quant.grid import Grid
 from weightlib.weights.contents import Component, QuantFormat

@@ -7,7 +7,7 @@ import torch
 from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.planning.lazy import Shape
+from weightlib.lazy.tensor import Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.common import GroupSize, Parts, Unused
 

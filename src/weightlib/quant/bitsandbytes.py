@@ -14,9 +14,9 @@ from pydantic import Field
 
 from weightlib.checkpoint import parse_json
 from weightlib.errors import QuantError
+from weightlib.lazy.steps import Box, Operand, Result, Step
+from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.options import mesh_of
-from weightlib.planning.lazy import Lazy, Shape
-from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import look_up, pairs
 from weightlib.quant.common import Parts, Size, Unused, is_packed

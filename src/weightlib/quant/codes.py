@@ -5,7 +5,7 @@ from math import gcd
 
 import torch
 
-from weightlib.planning.geometry import Along
+from weightlib.lazy.geometry import Along
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 #: The dtypes in which a power of two is stored as its exponent plus 127.

@@ -7,9 +7,9 @@ import torch
 from pydantic import AfterValidator, Field, StrictInt
 
 from weightlib.errors import QuantError
-from weightlib.planning.geometry import IN, Along, elementwise
-from weightlib.planning.lazy import Lazy
-from weightlib.planning.steps import Box, Operand, Result, Step
+from weightlib.lazy.geometry import IN, Along, elementwise
+from weightlib.lazy.steps import Box, Operand, Result, Step
+from weightlib.lazy.tensor import Lazy
 from weightlib.weights.contents import FLOATS, Component, is_ordinary_float
 from weightlib.weights.names import module_of
 from weightlib.weights.stored import StoredModule, UnevenExperts

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from pydantic import FiniteFloat
 
-from weightlib.planning.lazy import Shape
+from weightlib.lazy.tensor import Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import EXPONENTS, FP8, widen, widen_scales
 from weightlib.quant.common import Parts, Size, Unused, is_packed, scalars

@@ -9,7 +9,7 @@ from pydantic import StrictBool, model_validator
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.checkpoint.patterns import matches
-from weightlib.planning.lazy import Shape
+from weightlib.lazy.tensor import Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule, unpack
 from weightlib.quant.codes import in_words
 from weightlib.quant.common import GroupSize, Parts, Unused, by_name, group_index, scale_by_index

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from weightlib.planning.geometry import IN, OUT, Along, Geometry
+from weightlib.lazy.geometry import IN, OUT, Along, Geometry
 
 
 class Grid(NamedTuple):

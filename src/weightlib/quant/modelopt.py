@@ -7,7 +7,7 @@ import torch
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import QuantError
-from weightlib.planning.lazy import Shape
+from weightlib.lazy.tensor import Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import widen, widen_fp4
 from weightlib.quant.common import Parts, Size, Unused, by_name, is_packed, scalars

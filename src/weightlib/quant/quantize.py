@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from weightlib.errors import QuantError, ReadError
-from weightlib.planning.geometry import cell_shape, elementwise
-from weightlib.planning.steps import Box, Operand, Result, Step
+from weightlib.lazy.geometry import cell_shape, elementwise
+from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.quant import IN, OUT, Grid, StoredModule
 from weightlib.quant.grid import paired
 from weightlib.quant.scheme import Scheme
@@ -57,7 +57,7 @@ class RoundToNearest(Quantizer):
     def __init__(self, info: Leaf, quant: QuantizeTo) -> None:
         super().__init__(info, quant)
         self.scheme = Scheme.parse(_settings(quant.scheme) or {}, "quantize")
-        if self.declaration.is_opaque:
+        if self.declaration.has_callables:
             raise QuantError(
                 f"{self.name} has a merge_fun, process_fun or split_func, so it cannot be quantized while loading: "
                 "declare its `split` instead, or declare it with quantizable=False"

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 import torch
 from pydantic import BeforeValidator, StrictBool, model_validator
 
-from weightlib.planning.lazy import Shape
+from weightlib.lazy.tensor import Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, Settings, unpack
 from weightlib.quant.codes import EXPONENTS, FP8, in_words, widen, widen_fp4, widen_scales
 from weightlib.quant.common import GroupSize, Parts, Size, group_index, scale_by_index

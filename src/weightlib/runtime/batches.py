@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from weightlib.checkpoint.storage import Storage, StoredTensor
-from weightlib.planning.views import View
+from weightlib.lazy.storage import Storage, StoredTensor
+from weightlib.lazy.views import View
 from weightlib.runtime.reader import BUFFER_BYTES, Reader
 from weightlib.runtime.tasks import CopyTask, Task, Transfer
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from weightlib.checkpoint.local import LocalHandle
-from weightlib.checkpoint.storage import Handle, Storage
+from weightlib.lazy.local_handle import LocalHandle
+from weightlib.lazy.storage import Handle, Storage
 from weightlib.runtime import linux
 
 #: O_DIRECT needs offsets, lengths and addresses that are multiples of the disk's block, which divides this.

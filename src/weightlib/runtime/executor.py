@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from weightlib.checkpoint.folder import read_bytes
-from weightlib.checkpoint.storage import Storage, StoredTensor
 from weightlib.collector import collector_paused
-from weightlib.planning.lazy import Lazy
-from weightlib.planning.views import row_major, strides_of
+from weightlib.lazy.storage import Storage, StoredTensor, read_bytes
+from weightlib.lazy.tensor import Lazy
+from weightlib.lazy.views import row_major, strides_of
 from weightlib.runtime import staging
 from weightlib.runtime.batches import batched
 from weightlib.runtime.memory import allocate, bytes_of, expect_temporaries

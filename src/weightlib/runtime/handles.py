@@ -5,7 +5,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from weightlib.checkpoint.storage import Handle, Storage
+from weightlib.lazy.storage import Handle, Storage
 from weightlib.runtime.disk import open_storage
 
 _KEPT_OPEN = 16

@@ -18,8 +18,8 @@ from typing import NamedTuple
 
 import torch
 
-from weightlib.checkpoint.storage import Handle, Storage
-from weightlib.planning.views import Copy, View
+from weightlib.lazy.storage import Handle, Storage
+from weightlib.lazy.views import Copy, View
 from weightlib.runtime.convert import convert
 from weightlib.runtime.disk import BLOCK, DiskFile, Window
 from weightlib.runtime.handles import Handles

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from weightlib.planning.views import Copy
+from weightlib.lazy.views import Copy
 from weightlib.runtime import staging
 from weightlib.runtime.convert import convert
 

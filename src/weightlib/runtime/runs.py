@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from weightlib.planning.views import View
+from weightlib.lazy.views import View
 
 
 class Runs(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 
 from weightlib.errors import DeviceError
-from weightlib.planning.views import Copy
+from weightlib.lazy.views import Copy
 
 SLOTS = 8
 SLOT_BYTES = 4 << 20

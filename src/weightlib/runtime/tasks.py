@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import torch
 
-from weightlib.checkpoint.storage import StoredTensor
-from weightlib.planning.geometry import Along, cell_shape, following
-from weightlib.planning.lazy import Computed, Lazy, Patch, Stack, covering, in_memory
-from weightlib.planning.sources import indices, sources
-from weightlib.planning.steps import Box, Step
-from weightlib.planning.views import Copy, View, copy_of
+from weightlib.lazy.geometry import Along, cell_shape, following
+from weightlib.lazy.sources import indices, sources
+from weightlib.lazy.steps import Box, Step
+from weightlib.lazy.storage import StoredTensor
+from weightlib.lazy.tensor import Computed, Lazy, Patch, Stack, covering, in_memory
+from weightlib.lazy.views import Copy, View, copy_of
 from weightlib.splits import Run
 
 COPY_BYTES = 16 << 20

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from weightlib.checkpoint import Presharded, Source, open_checkpoint
-from weightlib.loader import plan
+from weightlib.loading.entry_points import plan
 from weightlib.options import LoadConfig, mesh_of
 from weightlib.splits import Dim, Even, Experts, Heads, Vocab
 from weightlib.tools.opening import read_in_place

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.loading.model import PlannedModel
+from weightlib.planner.model import PlannedModel
 from weightlib.quant.quantize import quantization_config
 from weightlib.tools.streams import contents
 from weightlib.tools.tensorfile import to_json

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from weightlib.checkpoint import ModelConfig
 from weightlib.errors import DeclarationError, did_you_mean
 from weightlib.splits import Dim, Experts
-from weightlib.weights.atomic import AtomicWeight
-from weightlib.weights.binding import stored_axes
+from weightlib.weights.declaration import Declaration
 from weightlib.weights.family import Family, find_family, known_model_types
 from weightlib.weights.names import EXPERT, fill_layer
 
@@ -43,9 +42,9 @@ def declared_tensors(family: Family) -> Iterator[Declared]:
                 yield from _stored(leaf.declaration, layer, seen)
 
 
-def _stored(declaration: AtomicWeight, layer: int | None, seen: set[str]) -> Iterator[Declared]:
+def _stored(declaration: Declaration, layer: int | None, seen: set[str]) -> Iterator[Declared]:
     infos = declaration.weights
-    for info, (_, axes) in zip(infos, stored_axes(declaration, infos), strict=True):
+    for info, (_, axes) in zip(infos, declaration.stored_axes(infos), strict=True):
         name = fill_layer(info.spellings[0], layer)
         if info.optional or name in seen or any(fill_layer(tie, layer) in seen for tie in info.ties):
             continue

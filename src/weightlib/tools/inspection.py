@@ -10,13 +10,13 @@ from typing import Any
 from weightlib.checkpoint import Checkpoint, Source, StoredTensor
 from weightlib.errors import WeightlibError
 from weightlib.loading.plan_source import plan_source
-from weightlib.loading.presharded import plan_presharded, read_manifest, written_mesh
 from weightlib.options import LoadConfig
+from weightlib.planner.planner import Planner
+from weightlib.planner.presharded import plan_presharded, read_manifest, written_mesh
 from weightlib.tools.opening import open_any, read_in_place
 from weightlib.weights.contents import Packed
 from weightlib.weights.family import find_family
 from weightlib.weights.names import module_of
-from weightlib.weights.planner import Planner
 
 _NUMBER = re.compile(r"(?<![^.])(?:0|[1-9][0-9]{0,8})(?![^.])")
 

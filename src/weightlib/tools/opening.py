@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from weightlib.checkpoint import Checkpoint, Folder, Presharded, Source, open_adapter_files, open_checkpoint
 from weightlib.checkpoint.discovery import IsAdapter
-from weightlib.checkpoint.local import LocalFile
+from weightlib.checkpoint.places.local import LocalFile
 
 
 class Opened(NamedTuple):

@@ -16,11 +16,11 @@ from pathlib import Path
 import torch
 
 from weightlib.checkpoint import read_json_file
+from weightlib.checkpoint.containers.headers import read_header
 from weightlib.checkpoint.discovery import CHECKSUMS, INCOMPLETE, SHARDS
-from weightlib.checkpoint.headers import read_header
-from weightlib.checkpoint.local import LocalFile
+from weightlib.checkpoint.places.local import LocalFile
 from weightlib.errors import CheckpointError, ConfigError, WeightlibError
-from weightlib.loading.manifest import FileRecord, Job, Manifest
+from weightlib.planner.manifest import FileRecord, Job, Manifest
 from weightlib.tools.files import replacing, write_chunks, writing
 
 WORK = ".weightlib-work"

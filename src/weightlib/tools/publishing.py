@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from weightlib.checkpoint.retry import describe, status_of, with_retries
+from weightlib.checkpoint.places.retry import describe, status_of, with_retries
 from weightlib.errors import CheckpointError, ConfigError, WriteError
-from weightlib.loading.presharded import read_manifest
+from weightlib.planner.presharded import read_manifest
 from weightlib.ranks import process_rank
 from weightlib.tools.opening import open_any
 

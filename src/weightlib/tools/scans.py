@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import torch
 
 from weightlib.checkpoint import Storage, StoredTensor
-from weightlib.planning.lazy import Lazy
-from weightlib.planning.sources import sources
-from weightlib.planning.views import View
+from weightlib.lazy.sources import sources
+from weightlib.lazy.tensor import Lazy
+from weightlib.lazy.views import View
 from weightlib.runtime.memory import bytes_of
 from weightlib.runtime.tasks import Transfer, tasks_for, views_of
 from weightlib.tools.streams import slabs

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from weightlib.options import LoadConfig, mesh_of
+from weightlib.planner.binding import Bound
+from weightlib.planner.planner import Planner
 from weightlib.splits.fused import segments
-from weightlib.weights.binding import Bound
 from weightlib.weights.names import module_of
-from weightlib.weights.planner import Planner
 
 DENSE = "dense"
 _KINDS = ("pp", "tp", "hidden_tp", "ffn_tp", "ep", "moe_tp")

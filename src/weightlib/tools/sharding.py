@@ -11,12 +11,16 @@ import torch
 
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.checkpoint.discovery import CHECKSUMS, SHARDS
-from weightlib.checkpoint.local import LocalFile, LocalFolder
+from weightlib.checkpoint.places.local import LocalFile, LocalFolder
 from weightlib.errors import ConfigError
-from weightlib.loading.manifest import FileRecord, Job, Manifest
-from weightlib.loading.model import PlannedModel, plan_model
+from weightlib.lazy.tensor import Lazy
 from weightlib.loading.plan_source import plan_source
-from weightlib.loading.rankfile import (
+from weightlib.models.meta_llama import MetaLlama
+from weightlib.options import LoadConfig, cuts_anything, resolve_options
+from weightlib.planner.manifest import FileRecord, Job, Manifest
+from weightlib.planner.model import PlannedModel, plan_model
+from weightlib.planner.outputs import Output
+from weightlib.planner.rankfile import (
     METADATA_KEY,
     RANGES,
     OutputRecord,
@@ -26,9 +30,6 @@ from weightlib.loading.rankfile import (
     content_digest,
     recorded_options,
 )
-from weightlib.models.meta_llama import MetaLlama
-from weightlib.options import LoadConfig, cuts_anything, resolve_options
-from weightlib.planning.lazy import Lazy
 from weightlib.ranks import process_place
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.progress import progress_bar
@@ -38,7 +39,6 @@ from weightlib.tools.sections import DENSE, RankFile, Sections
 from weightlib.tools.streams import batches
 from weightlib.tools.tensorfile import Spec, header, in_file_order, index_of, standard_files
 from weightlib.weights.contents import Packed, Plain, is_ordinary_float
-from weightlib.weights.outputs import Output
 
 #: Makes one file's bytes, when the file's turn comes.
 _Contents = Callable[[], Iterator[bytes | torch.Tensor]]

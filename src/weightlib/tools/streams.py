@@ -6,8 +6,8 @@ from contextlib import closing
 import torch
 
 from weightlib.checkpoint import Storage
-from weightlib.checkpoint.folder import read_bytes
-from weightlib.planning.lazy import Lazy
+from weightlib.lazy.storage import read_bytes
+from weightlib.lazy.tensor import Lazy
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.memory import allocate
 

@@ -15,8 +15,8 @@ from weightlib.checkpoint import ConfigSource
 from weightlib.checkpoint.config import to_model_config
 from weightlib.checkpoint.discovery import CHECKSUMS
 from weightlib.errors import ConfigError
-from weightlib.loading.manifest import Job
 from weightlib.options import LoadConfig
+from weightlib.planner.manifest import Job
 from weightlib.runtime.host import usable_cpus
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.workers import run_in_threads

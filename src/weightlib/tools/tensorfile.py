@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from weightlib.checkpoint.safetensors_file import DTYPES
+from weightlib.checkpoint.containers.safetensors_file import DTYPES
 from weightlib.errors import ConfigError
 
 INDEX = "model.safetensors.index.json"

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from weightlib.checkpoint import Folder, Source, Storage, StoredTensor, open_folder, read_json_file
+from weightlib.checkpoint.containers.headers import read_header
 from weightlib.checkpoint.discovery import CHECKSUMS
-from weightlib.checkpoint.headers import read_header
-from weightlib.checkpoint.local import LocalFolder
+from weightlib.checkpoint.places.local import LocalFolder
 from weightlib.errors import CheckpointError, ConfigError, Problems, WeightlibError
-from weightlib.loading.manifest import FileRecord, Manifest
 from weightlib.loading.plan_source import plan_source
-from weightlib.loading.presharded import read_manifest
 from weightlib.options import LoadConfig
+from weightlib.planner.manifest import FileRecord, Manifest
+from weightlib.planner.presharded import read_manifest
 from weightlib.runtime.executor import Executor
 from weightlib.tools.files import replacing, writing
 from weightlib.tools.opening import Opened, open_any

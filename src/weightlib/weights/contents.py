@@ -2,16 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from weightlib.planning.geometry import Geometry, elementwise
-from weightlib.planning.lazy import Lazy, Shape
-from weightlib.planning.steps import Box, Operand, Result, Step
-
-if TYPE_CHECKING:
-    from weightlib.weights.stored import StoredModule
+from weightlib.lazy.geometry import Geometry, elementwise
+from weightlib.lazy.steps import Box, Operand, Result, Step
+from weightlib.lazy.tensor import Lazy, Shape
+from weightlib.weights.stored import StoredModule
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -40,7 +38,7 @@ class Component:
     #: Makes it from the [out, in] shape alone. It is rewritten for each share, and the stored one is checked.
     derive: Callable[[Shape], torch.Tensor] | None = field(default=None, compare=False)
     #: Supplies it in place of the stored tensor. With `derive`, returns `None` to say that it has been checked.
-    source: Callable[["StoredModule"], Lazy | None] | None = field(default=None, compare=False)
+    source: Callable[[StoredModule], Lazy | None] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

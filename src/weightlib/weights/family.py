@@ -7,14 +7,14 @@ from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.checkpoint.config import text_section
 from weightlib.checkpoint.limits import MAX_OTHER_SIZE, MAX_SIZES
 from weightlib.errors import ConfigError
-from weightlib.plugins import load_plugins
-from weightlib.weights.module import WeightModule, most_specific, subclasses
+from weightlib.registry import Registered, most_specific, registered
+from weightlib.weights.module import WeightModule
 
 #: Multimodal model types whose every tensor is the language model's or a tower's.
 _KNOWN_WRAPPERS = ("idefics3", "llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
 
 
-class Family:
+class Family(Registered):
     """Declares every weight of one architecture, under the names of the fused layout."""
 
     #: The `model_type` values that it reads. Not inherited, so a subclass claims only what it names.
@@ -95,10 +95,9 @@ class Family:
 
 
 def find_family(config: ModelConfig | None) -> type[Family] | None:
-    load_plugins()
     if config is None:
         return None
-    matches = [family for family in subclasses(Family) if family.support(config)]
+    matches = [family for family in registered(Family) if family.support(config)]
     # A family that names the wrapper beats one that only names the language model inside it.
     outer = config.model_copy(update={"text_model_type": config.model_type})
     matches = [family for family in matches if family.support(outer)] or matches
@@ -121,5 +120,4 @@ def root_in(checkpoint: Checkpoint, family: Family) -> str:
 
 
 def known_model_types() -> list[str]:
-    load_plugins()
-    return sorted({name for family in subclasses(Family) for name in family.model_types})
+    return sorted({name for family in registered(Family) for name in family.model_types})

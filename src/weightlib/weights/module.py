@@ -1,23 +1,24 @@
-"""The root of the hierarchy, groups of weights, and the registry of variants."""
+"""The root of the hierarchy, groups of weights, and the variants that wrap them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
+from weightlib.checkpoint import Source
 from weightlib.errors import DeclarationError
-from weightlib.plugins import load_plugins
+from weightlib.lazy.tensor import Lazy
+from weightlib.options import LoadConfig
+from weightlib.registry import Registered, most_specific, registered
+from weightlib.weights.contents import Packed, Plain
+from weightlib.weights.declaration import Declaration
+from weightlib.weights.stored import StoredModule
 
 if TYPE_CHECKING:
-    from weightlib.checkpoint import Source
-    from weightlib.options import LoadConfig
-    from weightlib.weights.adapters.unmerged import LoraShare
-    from weightlib.weights.atomic import AtomicWeight
-    from weightlib.weights.blueprint import PostProcess
-    from weightlib.weights.contents import Packed, Plain
-    from weightlib.weights.stored import StoredModule
+    from weightlib.loading import declared_weights
 
-Class = TypeVar("Class", bound=type)
+#: Takes a module's name and its tensors by output name, on the device, and returns the tensors to keep.
+PostProcess: TypeAlias = Callable[[str, dict[str, torch.Tensor]], Mapping[str, torch.Tensor]]
 
 
 class WeightModule:
@@ -33,7 +34,10 @@ class WeightModule:
         """
         if not isinstance(info, WeightModule):
             raise DeclarationError(f"create takes one weight, not a {type(info).__name__}: use a CompositeWeight")
-        return info if quant is None else wrapped(info, quant, variants_for(quant))
+        if quant is None:
+            return info
+        variants = registered(quant._root() if isinstance(quant, Selector) else Variant)
+        return info._map(lambda leaf: _wrap(leaf, quant, variants))
 
     def get_components(self) -> list["Leaf"]:
         """The single weights in this one, in order."""
@@ -41,30 +45,31 @@ class WeightModule:
 
     def load(
         self,
-        checkpoint: "Source",
+        checkpoint: Source,
         layer_id: int | None = None,
         device: torch.device | str | None = None,
-        load_config: "LoadConfig | None" = None,
+        load_config: LoadConfig | None = None,
         *,
-        post_process: "PostProcess | None" = None,
+        post_process: PostProcess | None = None,
     ) -> dict[str, torch.Tensor]:
         """This rank's share of each weight, under its declared name and fused as declared."""
-        from weightlib.weights.standalone import load_declared
+        # Late, since the loader is built on this hierarchy.
+        from weightlib.loading import declared_weights
 
-        return load_declared(self, checkpoint, layer_id, device, load_config, post_process)
+        return declared_weights.load(self, checkpoint, layer_id, device, load_config, post_process)
 
     def load_lora(
         self,
-        checkpoint: "Source",
+        checkpoint: Source,
         layer_id: int | None,
         device: torch.device | str | None,
-        load_config: "LoadConfig | None",
+        load_config: LoadConfig | None,
         lora_name: str,
-    ) -> "LoraShare":
+    ) -> "declared_weights.LoraShare":
         """This rank's share of a named adapter's factors, unmerged. No base weight is read."""
-        from weightlib.weights.adapters.unmerged import load_declared_lora
+        from weightlib.loading import declared_weights
 
-        return load_declared_lora(self, checkpoint, layer_id, device, load_config, lora_name)
+        return declared_weights.load_lora(self, checkpoint, layer_id, device, load_config, lora_name)
 
     def _map(self, change: Callable[["Leaf"], "Leaf"]) -> "WeightModule":
         raise NotImplementedError
@@ -106,7 +111,7 @@ class Leaf(WeightModule):
     """A single weight: a declaration, or a variant around one."""
 
     @property
-    def declaration(self) -> "AtomicWeight":
+    def declaration(self) -> Declaration:
         """The declaration under all variants."""
         raise NotImplementedError
 
@@ -115,12 +120,13 @@ class Leaf(WeightModule):
         """The components, any of which shows that a checkpoint holds this weight."""
         return ("weight",)
 
-    def read(self, stored: "StoredModule") -> "Plain | Packed":
+    def read(self, stored: StoredModule) -> Plain | Packed:
         """Describe the whole of one of the weight's stored modules. Cutting and fusing come later."""
         raise NotImplementedError
 
-    def _check_pieces(self, stored: "StoredModule") -> None:
-        """Raise if the module cannot be left to its `merge_fun`, which bypasses `read`."""
+    def pieces(self, stored: StoredModule) -> list[Lazy]:
+        """In place of `read`, for a `merge_fun`: the stored tensor's piece in each file."""
+        raise NotImplementedError
 
     def get_components(self) -> list["Leaf"]:
         return [self]
@@ -129,7 +135,7 @@ class Leaf(WeightModule):
         return change(self)
 
 
-class Variant(Leaf):
+class Variant(Leaf, Registered):
     """A weight that wraps another and changes how it is read. Defining a subclass registers it."""
 
     #: The weight that it wraps, and what `create` was given.
@@ -152,18 +158,18 @@ class Variant(Leaf):
         return True
 
     @property
-    def declaration(self) -> "AtomicWeight":
+    def declaration(self) -> Declaration:
         return self.info.declaration
 
     @property
     def stored_as(self) -> tuple[str, ...]:
         return self.info.stored_as
 
-    def read(self, stored: "StoredModule") -> "Plain | Packed":
+    def read(self, stored: StoredModule) -> Plain | Packed:
         return self.info.read(stored)
 
-    def _check_pieces(self, stored: "StoredModule") -> None:
-        self.info._check_pieces(stored)
+    def pieces(self, stored: StoredModule) -> list[Lazy]:
+        return self.info.pieces(stored)
 
     def _inner(self) -> Sequence[WeightModule]:
         return (self.info,)
@@ -180,11 +186,6 @@ class Selector:
         """Raise if some variant should have wrapped `leaf`."""
 
 
-def variants_for(quant: object) -> list[type[Variant]]:
-    load_plugins()
-    return list(subclasses(quant._root() if isinstance(quant, Selector) else Variant))
-
-
 def check_not_overridden(weight: WeightModule, called: WeightModule | None) -> None:
     """All weights of a load are planned together, so the `load` of any but the one `called` would be skipped."""
     kind = type(weight)
@@ -197,29 +198,7 @@ def check_not_overridden(weight: WeightModule, called: WeightModule | None) -> N
         check_not_overridden(inner, called)
 
 
-def wrapped(info: WeightModule, quant: object, variants: list[type[Variant]]) -> WeightModule:
-    """`WeightModule.create`, for a caller that has many weights and lists the variants once."""
-    return info._map(lambda leaf: _wrap(leaf, quant, variants))
-
-
-def subclasses(root: Class) -> Iterator[Class]:
-    """Every class below `root`, once."""
-    children: list[Any] = type.__subclasses__(root)
-    return iter(dict.fromkeys(found for child in children for found in (child, *subclasses(child))))
-
-
-def most_specific(matches: list[Class], subject: str) -> Class:
-    """The match that is a subclass of all the others."""
-    if len(matches) == 1:
-        return matches[0]
-    finalists = [m for m in matches if not any(other is not m and issubclass(other, m) for other in matches)]
-    if len(finalists) > 1:
-        names = " and ".join(f"{found.__module__}.{found.__qualname__}" for found in finalists)
-        raise DeclarationError(f"{names} both claim {subject}: narrow one, or make it a subclass of the other")
-    return finalists[0]
-
-
-def _wrap(leaf: Leaf, quant: object, variants: list[type[Variant]]) -> Leaf:
+def _wrap(leaf: Leaf, quant: object, variants: Sequence[type[Variant]]) -> Leaf:
     matches = [variant for variant in variants if variant.support(quant, leaf) and variant._can_wrap(leaf)]
     if matches:
         return most_specific(matches, leaf.name)(leaf, quant)

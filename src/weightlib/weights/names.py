@@ -7,8 +7,8 @@ import torch
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError, DeclarationError, Problems, did_you_mean
-from weightlib.planning.lazy import Lazy
-from weightlib.planning.steps import check
+from weightlib.lazy.steps import check
+from weightlib.lazy.tensor import Lazy
 
 EXPERT = "{expert_id}"
 _HINTS = 8

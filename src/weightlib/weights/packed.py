@@ -5,9 +5,9 @@ from math import prod
 import torch
 
 from weightlib.errors import CheckpointError, Problems, QuantError
-from weightlib.planning.geometry import Along, cell_shape, following
-from weightlib.planning.lazy import Lazy, Shape, stack
-from weightlib.planning.steps import check
+from weightlib.lazy.geometry import Along, cell_shape, following
+from weightlib.lazy.steps import check
+from weightlib.lazy.tensor import Lazy, Shape, stack
 from weightlib.weights.contents import Component, Packed, QuantFormat, ShapedFormat
 from weightlib.weights.stored import StoredModule, matches
 

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.errors import ConfigError, DeclarationError, QuantError, did_you_mean
-from weightlib.plugins import load_plugins
+from weightlib.registry import registered
 from weightlib.weights.contents import Packed, Plain, QuantFormat, is_ordinary_float
-from weightlib.weights.module import Leaf, Selector, Variant, subclasses
+from weightlib.weights.module import Leaf, Selector, Variant
 from weightlib.weights.packed import read_packed
 from weightlib.weights.stored import StoredModule
 
@@ -57,10 +57,9 @@ class QuantConfig(Selector, Mapping[str, Any]):
     @classmethod
     def from_checkpoint(cls, checkpoint: Source) -> "QuantConfig | None":
         """The checkpoint's own config, or `None` if it is not quantized."""
-        load_plugins()
         checkpoint = open_checkpoint(checkpoint)
         stated: Mapping[str, Any] | None = checkpoint.config.quantization_config if checkpoint.config else None
-        for variant in subclasses(QuantWeight):
+        for variant in registered(QuantWeight):
             stated = variant.complete_config(stated, checkpoint)
         return cls(stated) if stated else None
 
@@ -100,7 +99,7 @@ class QuantizeTo(Selector):
 
     def _check_unclaimed(self, leaf: Leaf) -> None:
         if Quantizer._can_wrap(leaf):
-            schemes = [scheme for variant in subclasses(Quantizer) for scheme in variant.schemes]
+            schemes = [scheme for variant in registered(Quantizer) for scheme in variant.schemes]
             raise ConfigError(
                 f"quantize: unknown scheme {self.scheme!r}{did_you_mean(self.scheme, schemes)}. "
                 f"Known schemes: {', '.join(dict.fromkeys(schemes))}"
@@ -124,7 +123,7 @@ class Quantizer(Variant):
 class QuantWeight(Variant):
     """A weight that may be stored quantized. A subclass names its `methods` and describes a module's `format`.
 
-    Private: `read`, `stored_as`.
+    Private: `read`, `pieces`, `stored_as`.
     """
 
     #: The `quant_method` values that it reads.
@@ -187,9 +186,8 @@ class QuantWeight(Variant):
 
 def restore_format(name: str, params: Mapping[str, Any]) -> QuantFormat:
     """The format that a pre-sharded file describes."""
-    load_plugins()
     try:
-        for variant in subclasses(QuantWeight):
+        for variant in registered(QuantWeight):
             if name in variant.methods and (found := variant.restore(name, params)):
                 return found
     except (KeyError, TypeError, ValueError) as error:
@@ -204,8 +202,7 @@ def is_quantized(weight: Leaf) -> bool:
 
 
 def _known_methods() -> list[str]:
-    load_plugins()
-    return sorted({method for variant in subclasses(QuantWeight) for method in variant.methods})
+    return sorted({method for variant in registered(QuantWeight) for method in variant.methods})
 
 
 def _unsupported(error: Mapping[str, Any]) -> str:

@@ -8,15 +8,15 @@ import torch
 
 from weightlib.checkpoint import StoredTensor
 from weightlib.errors import CheckpointError, WeightlibError
+from weightlib.lazy.geometry import elementwise
+from weightlib.lazy.sources import sources
+from weightlib.lazy.steps import Box, Operand, Result, Step
+from weightlib.lazy.tensor import Lazy, Shape, Stack, concat
 from weightlib.options import LoadConfig
-from weightlib.planning.geometry import elementwise
-from weightlib.planning.lazy import Lazy, Shape, Stack, concat
-from weightlib.planning.sources import sources
-from weightlib.planning.steps import Box, Operand, Result, Step
 from weightlib.runtime.executor import stored_bytes
 from weightlib.splits import Dim, Experts, Heads
 from weightlib.splits.fused import Axis, Reordered
-from weightlib.weights.atomic import CkptWeightInfo
+from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.names import EXPERT, Names
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from weightlib.planning.lazy import Lazy, Shape
-from weightlib.planning.views import row_major
+from weightlib.lazy.tensor import Lazy, Shape
+from weightlib.lazy.views import row_major
 from weightlib.runtime.tasks import Fill
 from weightlib.splits import Run, Selection
 

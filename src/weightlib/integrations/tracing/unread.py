@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from weightlib.integrations.tracing.strides import Window, fills_from, through
-from weightlib.planning.lazy import Computed, Lazy, Patch, Stack
+from weightlib.lazy.tensor import Computed, Lazy, Patch, Stack
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.tasks import Fill

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from weightlib.planning.lazy import Shape
+from weightlib.lazy.tensor import Shape
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.tasks import Fill
 

@@ -15,8 +15,8 @@ from weightlib.errors import AdapterError, ConfigError
 from weightlib.integrations.iterator import stream
 from weightlib.integrations.offer import Offer, make_offer
 from weightlib.integrations.traced import Gap, TraceReport, check_gaps, run_engine
-from weightlib.integrations.vllm.settings import parse_settings
-from weightlib.integrations.vllm.sources import open_primary, open_source
+from weightlib.integrations.vllm.checkpoints import open_primary, open_source
+from weightlib.integrations.vllm.extra_config import parse_settings
 from weightlib.options import LoadConfig
 from weightlib.runtime.executor import Executor
 

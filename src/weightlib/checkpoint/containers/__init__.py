@@ -1,0 +1,1 @@
+"""What bytes mean: the file formats that hold tensors."""

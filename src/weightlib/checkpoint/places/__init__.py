@@ -1,0 +1,1 @@
+"""Where bytes are: local folders, the Hub, object storage and web servers."""

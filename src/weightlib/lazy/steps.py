@@ -1,0 +1,119 @@
+"""Computations that run tile by tile on a rank's share."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+from weightlib.lazy.geometry import Along, Geometry, cell_shape, following
+from weightlib.lazy.storage import StoredTensor
+from weightlib.lazy.tensor import Computed, Lazy, Shape, Stack
+
+#: The part of the logical tensor that a tile covers: one range for each axis.
+Box: TypeAlias = tuple[range, ...]
+
+
+class Operand(NamedTuple):
+    value: Lazy
+    #: Describes the value's last axes. An empty geometry hands all of it to every tile.
+    geometry: Geometry = ()
+
+
+class Result(NamedTuple):
+    dtype: torch.dtype
+    geometry: Geometry
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """`function(box, *operands)` gives a tile of each result from the matching tile of each operand.
+
+    Tiles are whole cells of every operand and result, so cuts of the results may fall anywhere. Operands
+    arrive as contiguous CPU tensors, which the function must not change.
+    """
+
+    label: str
+    #: The logical shape, without the batch axis.
+    shape: Shape
+    operands: Sequence[Operand]
+    results: Sequence[Result]
+    function: Callable[..., torch.Tensor | Sequence[torch.Tensor]]
+    #: Logical axes that the function reduces along, and so must see whole. Counted from the end.
+    reduces: tuple[int, ...] = ()
+    #: Empty, or the size of a leading axis on every operand and result, which the function does not see.
+    batch: Shape = ()
+
+    def outputs(self) -> list[Lazy]:
+        return [
+            Lazy.whole(Computed(self, n), self.batch + cell_shape(result.geometry, self.shape), result.dtype)
+            for n, result in enumerate(self.results)
+        ]
+
+    @cached_property
+    def grain(self) -> Shape:
+        """What a tile's edges must be multiples of, on each logical axis."""
+        grain = [1] * len(self.shape)
+        tensors: list[Operand | Result] = [*self.operands, *self.results]
+        for tensor in tensors:
+            for _, along in following(tensor.geometry):
+                grain[along.axis] = math.lcm(grain[along.axis], along.elements)
+        for axis in range(-len(self.shape), 0):
+            followed = all(any(a.axis == axis for _, a in following(r.geometry)) for r in self.results)
+            if axis in self.reduces or not followed:
+                grain[axis] = max(self.shape[axis], 1)
+        return tuple(grain)
+
+    @cached_property
+    def depth(self) -> int:
+        """The most steps that are under way while this one runs, as when a merge dequantizes its operand."""
+        patches = (patch for operand in self.operands for patch in operand.value.patches)
+        return 1 + max((p.source.step.depth for p in patches if isinstance(p.source, Computed)), default=0)
+
+    @cached_property
+    def slow_axis(self) -> int:
+        """The logical axis along which the first operand's bytes lie furthest apart."""
+        if self.operands:
+            value, geometry = self.operands[0]
+            for position, along in following(geometry):
+                if position == _slow_axis(value, len(self.batch)):
+                    return along.axis
+        return -len(self.shape)
+
+    def operand_tile(self, operand: Operand, element: int, box: Box) -> Lazy:
+        """The part of `operand` that `box` needs, for one element of the batch."""
+        tile = operand.value.element(element) if self.batch else operand.value
+        for position, along in following(operand.geometry):
+            edges = box[along.axis]
+            tile = tile.narrow(position, along.count(edges.start), along.count(edges.stop))
+        return tile
+
+
+def check(label: str, values: Sequence[Lazy], function: Callable[..., None], batch: Shape = ()) -> Lazy:
+    """A value whose only use is that computing it calls `function(*values)`, which raises on bad data."""
+
+    def run(_: Box, *tensors: torch.Tensor) -> torch.Tensor:
+        function(*tensors)
+        return torch.zeros((), dtype=torch.uint8)
+
+    operands = [Operand(value) for value in values]
+    return Step(label, (), operands, [Result(torch.uint8, ())], run, batch=batch).outputs()[0]
+
+
+def _slow_axis(value: Lazy, batch_axes: int) -> int | None:
+    """The axis of `value`, counted from the end, that is its source's outermost."""
+    if not value.patches or len(value.shape) <= batch_axes:
+        return None
+    source, _, axes, _ = value.patches[0]
+    own = axes[batch_axes:]
+    slowest = min(own)
+    if isinstance(source, Computed):
+        geometry = source.step.results[source.result].geometry
+        for n, along in enumerate(geometry, len(source.step.batch)):
+            if isinstance(along, Along) and along.axis == source.step.slow_axis and n in own:
+                slowest = n
+    elif not isinstance(source, StoredTensor | Stack):
+        return None
+    return own.index(slowest) - len(own)

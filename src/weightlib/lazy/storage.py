@@ -1,0 +1,68 @@
+"""Where a tensor's bytes are, and the one interface through which they are read."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+
+
+class Handle(ABC):
+    """An open `Storage`. Several threads may read through one handle at once."""
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill all of `buffer` with the bytes from `offset` on, or raise `ReadError`."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the handle holds."""
+
+
+class Storage(ABC):
+    """A file or an object, pinned to the version that its header was read from."""
+
+    name: str
+    size: int
+    #: Whether each request is costly, so that many should be in flight and near ones joined.
+    remote: bool = False
+    #: Differs once the contents do, as an ETag does. `None` if unknown, or if a commit pins them.
+    version: str | None = None
+
+    def prepare(self) -> None:  # noqa: B027
+        """Do what must precede reading, such as a download. Only called if a plan needs these bytes."""
+
+    @abstractmethod
+    def open(self) -> Handle:
+        """Open for reading. Raises `ReadError` if the contents have changed."""
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Called after the last read. Raises `ReadError` if the contents have changed."""
+
+
+class StoredTensor(NamedTuple):
+    """One tensor of a checkpoint: what its header says, and where its first element is.
+
+    Public: `name`, `dtype`, `shape`, `nbytes`.
+    """
+
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    #: A tensor here is the data itself, for checkpoints in memory.
+    storage: Storage | torch.Tensor
+    #: In bytes, from the start of the storage.
+    offset: int = 0
+    #: In elements. `None` means row-major.
+    strides: tuple[int, ...] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its elements together."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_bytes(handle: Handle, offset: int, count: int) -> bytes:
+    buffer = bytearray(count)
+    if count:
+        handle.read_into(offset, memoryview(buffer))
+    return bytes(buffer)

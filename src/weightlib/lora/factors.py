@@ -1,0 +1,159 @@
+"""Brings every kind of LoRA pair to one form: `scale * b @ a` is added to a block of a module."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from weightlib.errors import AdapterError
+from weightlib.lazy.geometry import IN, OUT, Along, elementwise
+from weightlib.lazy.steps import Operand, Result, Step
+from weightlib.lazy.tensor import Lazy, Shape
+from weightlib.lazy.views import strides_of
+from weightlib.lora.keys import A, B
+from weightlib.lora.targets import Target
+
+#: Older versions of PEFT took every stack of experts for [experts, in, out].
+_ORIENTS_EXPERTS = (0, 19, 1)
+#: Models whose experts are [in, out] without saying so, which newer versions take for [out, in].
+_UNMARKED_TRANSPOSED = ("llama4", "llama4_text")
+_LARGEST_UPDATE = torch.finfo(torch.float32).max
+
+
+class Update(NamedTuple):
+    """One pair of factors. Both have a leading axis if the block is a stack of experts.
+
+    Public: `step`, `added`, `scale`.
+    """
+
+    target: Target
+    #: [rank, in] and [out, rank], for the module as [out, in].
+    a: Lazy
+    b: Lazy
+    #: Without the adapter's weight.
+    scale: float
+    #: What PEFT calls the outputs are the module's columns, as in an embedding.
+    turned: bool
+
+    def step(
+        self,
+        label: str,
+        function: Callable[..., torch.Tensor],
+        values: Lazy,
+        *more: Operand,
+        reduces: tuple[int, ...] = (),
+    ) -> Lazy:
+        """New values for the block, from `function(box, tile of values, tile of b, tile of a, *tiles of more)`."""
+        rank, matrix = self.target.entry.rank, elementwise(2)
+        factors = [Operand(self.b, (Along(OUT), rank)), Operand(self.a, (rank, Along(IN)))]
+        operands, results = [Operand(values, matrix), *factors, *more], [Result(accumulator(values.dtype), matrix)]
+        label = f"{label} into {self.target.stored.label()}"
+        return Step(label, values.shape[-2:], operands, results, function, reduces, values.shape[:-2]).outputs()[0]
+
+    def added(self, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor, weight: float = 1.0) -> torch.Tensor:
+        """`tile + weight * scale * b @ a`, in at least float32."""
+        check_fits(self.target, weight * self.scale, b, a)
+        total = tile.to(accumulator(tile.dtype), copy=True)
+        if not a.dtype == b.dtype == total.dtype:
+            a, b = a.to(total.dtype), b.to(total.dtype)
+        # Not as `alpha`: MKL applies that before or after the sum by the tile's shape, so a split would change bits.
+        return total.addmm_(b * (weight * self.scale), a)
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def check_finite(target: Target, *tensors: torch.Tensor) -> None:
+    for tensor in tensors:
+        # A sum is the cheapest test. If only the sum overflows, the full one follows.
+        if not math.isfinite(tensor.sum().item()) and not tensor.isfinite().all():
+            others = " or a later expert" * (len(target.entries) > 1)
+            raise AdapterError(
+                f"{target.adapter.name} holds NaN or infinity for {target.entry.module}{others}. "
+                "Its training diverged or the file is damaged: use another copy"
+            )
+
+
+def check_fits(target: Target, scale: float, *factors: torch.Tensor) -> None:
+    """Refuse factors whose scaled product may not be finite, which is far cheaper than testing the product."""
+    bound = max(abs(scale), 1.0) * target.entry.rank
+    for factor in factors:
+        low, high = factor.aminmax()
+        bound *= max(high.item(), -low.item(), 1.0)  # NaN, being first, wins.
+    if not bound < _LARGEST_UPDATE:
+        check_finite(target, *factors)
+        raise AdapterError(
+            f"{target.adapter.name} has factors for {target.entry.module} that overflow float32 at a scale of "
+            f"{scale:g}. Check lora_alpha, the adapter's weight, and that its training did not diverge"
+        )
+
+
+def update_of(target: Target, whole: Shape) -> Update:
+    """The target's factors, checked against a module of shape `whole`."""
+    entry, shape = target.entry, target.entry_shape(whole)
+    a, b = target.part(A), target.part(B)
+    own_a, own_b = entry.parts[A].shape, entry.parts[B].shape
+    if len(shape) not in (2, 3) or len(own_a) > 2:
+        raise AdapterError(
+            f"{entry.parts[A].name} in {target.adapter.name} adapts {target.stored.label()}, of shape {list(whole)}, "
+            "but only matrices and stacks of experts are supported, not convolutions. Merge it with PEFT"
+        )
+    is_stacked = len(shape) == 3 and not target.per_expert
+    rank = entry.rank * (shape[0] if is_stacked else 1)
+    rows, columns = shape[-2:]
+    fits_turned = (own_a, own_b) == ((rank, rows), (columns, rank))
+    turned = _is_turned(target, is_stacked, fits_turned, square=rows == columns)
+    outputs, inputs = (columns, rows) if turned else (rows, columns)
+    for part, expected in ((A, (rank, inputs)), (B, (outputs, rank))):
+        if entry.parts[part].shape != expected:
+            raise target.misfit(part, expected)
+    if is_stacked:
+        a, b = _unstacked(target, shape[0])
+    if turned:
+        a, b = b.transposed(), a.transposed()
+    if is_stacked and (experts := target.stored.experts):
+        a = a.narrow(0, experts.start, experts.stop)
+    return Update(target, a, target.in_block(b), entry.scale, turned)
+
+
+def _is_turned(target: Target, is_stacked: bool, fits_turned: bool, square: bool) -> bool:
+    if target.entry.is_embedding:
+        return True
+    if is_stacked:
+        return _square_stack_is_turned(target) if square and fits_turned else fits_turned
+    # PEFT goes by the layer's class, whatever fan_in_fan_out says, and so does a family.
+    return not _is_oriented(target) and target.adapter.config.fan_in_fan_out and fits_turned
+
+
+def _is_oriented(target: Target) -> bool:
+    """Whether the module is known to be [out, in], rather than in whatever order it was stored."""
+    return target.stored.info.transposed or (target.adapter.has_family and target.stored.axes is not None)
+
+
+def _square_stack_is_turned(target: Target) -> bool:
+    stored, config = target.stored, target.adapter.config
+    model = stored.names.checkpoint.config
+    if stored.info.transposed and not (model and model.model_type in _UNMARKED_TRANSPOSED):
+        return False
+    version = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version or "")[:3]))
+    if version and version < (0, 19):
+        return not stored.info.transposed
+    if version >= _ORIENTS_EXPERTS and stored.is_stack:
+        return stored.info.transposed
+    remedy = "Set peft_version to the version that trained it" if stored.is_stack else "Declare the model's family"
+    raise AdapterError(
+        f"{target.entry.name} in {target.adapter.name} is square for each expert, and PEFT has saved such factors "
+        f"in both orientations (peft_version is {config.peft_version!r}). {remedy}, or merge it with PEFT"
+    )
+
+
+def _unstacked(target: Target, experts: int) -> tuple[Lazy, Lazy]:
+    """Expert e has the e-th block of A's rows, but every `experts`-th column of B, from the e-th on."""
+    a, b, rank = target.entry.parts[A], target.entry.parts[B], target.entry.rank
+    (a_row, a_column), (b_row, b_column) = strides_of(a), strides_of(b)
+    a = a._replace(shape=(experts, rank, a.shape[1]), strides=(rank * a_row, a_row, a_column))
+    b = b._replace(shape=(experts, b.shape[0], rank), strides=(b_column, b_row, experts * b_column))
+    return Lazy.stored(a), Lazy.stored(b)

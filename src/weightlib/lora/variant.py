@@ -1,0 +1,127 @@
+"""The root of the adapter variants."""
+
+from typing import Any, ClassVar, TypeGuard
+
+import torch
+
+from weightlib.errors import AdapterError
+from weightlib.lazy.geometry import elementwise
+from weightlib.lazy.steps import Box, Operand, Result, Step
+from weightlib.lazy.tensor import Lazy, Shape
+from weightlib.lora.adapter_config import AdapterConfig
+from weightlib.lora.factors import Update, accumulator, check_fits, update_of
+from weightlib.lora.keys import B_BIAS, A
+from weightlib.lora.open_adapter import AdapterVariant, OpenAdapter
+from weightlib.lora.replacements import HEAD, read_replaced, unpacked
+from weightlib.lora.targets import Target, find_targets, tied_target
+from weightlib.weights.contents import Packed, Plain
+from weightlib.weights.declaration import Declaration
+from weightlib.weights.module import Leaf
+from weightlib.weights.stored import StoredModule
+
+
+class LoraWeight(AdapterVariant):
+    """A weight with an adapter merged in. A subclass names the `options` that it implements, and has a `merge`.
+
+    Names, layouts, replaced modules and biases are dealt with here. Several adapters nest, the first innermost.
+
+    Private: `read`, `pieces`, `stored_as`.
+    """
+
+    #: The `peft_type` values that it reads.
+    peft_types: ClassVar[tuple[str, ...]] = ()
+    #: The options of adapter_config.json that select it. It serves adapters that set all of these and no other.
+    options: ClassVar[tuple[str, ...]] = ()
+
+    #: The adapter. A variant reads its `weight`, and the values of its `options` in `config.special`.
+    quant: OpenAdapter
+
+    @classmethod
+    def support(cls, quant: Any, info: Leaf) -> bool:
+        return isinstance(quant, OpenAdapter) and implements(cls, quant.config)
+
+    def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
+        """`values` with `update` applied, in at least float32. `original` is the same block before any update."""
+        raise NotImplementedError
+
+    def read(self, stored: StoredModule) -> Plain | Packed:
+        adapter: object = self.quant
+        if not isinstance(adapter, OpenAdapter):
+            return self.info.read(stored)  # A plugin's own object selected it, so there is nothing to merge.
+        targets = factor_targets(adapter, stored, self.declaration)
+        with adapter.reporting(target.entries for target in targets):
+            is_first = not _is_merged(self.info)
+            content = self._original(stored) if is_first else self.info.read(stored)
+            original = self._original(stored) if targets and not is_first else content
+            for target in targets:
+                update = update_of(target, content.shape)
+                if adapter.merges:
+                    plain, before = unpacked(content, target), unpacked(original, target)
+                    values = target.block(plain.values)
+                    merged = self.merge(update, values, values if is_first else target.block(before.values))
+                    content = plain._replace(values=target.pasted(plain.values, merged))
+                elif adapter.config.lora_bias:
+                    bias_of(target, content.shape[:-1])
+        if adapter.merges and adapter.config.lora_bias and isinstance(content, Plain):
+            for target in _bias_targets(adapter, stored, self.declaration):
+                biased = _with_bias(target.block(content.values), bias_of(target, content.shape), target)
+                content = content._replace(values=target.pasted(content.values, biased))
+        return content
+
+    def pieces(self, stored: StoredModule) -> list[Lazy]:
+        if isinstance(self.quant, OpenAdapter) and find_targets(self.quant, stored, self.declaration):
+            raise AdapterError(
+                f"{self.quant.name} adapts {stored.label()}, which a merge_fun puts together. "
+                "Declare it with in_pieces=True instead"
+            )
+        return self.info.pieces(stored)
+
+    def _original(self, stored: StoredModule) -> Plain | Packed:
+        """Every adapter's replacements come before any adapter's factors, so their order does not matter."""
+        if _is_merged(self.info):
+            return self.info._original(stored)
+        return read_replaced(self.info, stored, self.quant.peers)
+
+
+def _is_merged(weight: Leaf) -> TypeGuard[LoraWeight]:
+    return isinstance(weight, LoraWeight) and isinstance(weight.quant, OpenAdapter)
+
+
+def implements(variant: type[LoraWeight], config: AdapterConfig) -> bool:
+    return config.peft_type.upper() in variant.peft_types and config.special.keys() == set(variant.options)
+
+
+def factor_targets(adapter: OpenAdapter, stored: StoredModule, declaration: Declaration) -> list[Target]:
+    """The blocks of `stored` that the adapter has factors for."""
+    targets = [target for target in find_targets(adapter, stored, declaration) if A in target.entry.parts]
+    if not targets and adapter.config.ensure_weight_tying and declaration.name == HEAD:
+        tied = tied_target(adapter, stored)
+        return [tied] if tied and A in tied.entry.parts else []
+    return targets
+
+
+def bias_of(target: Target, whole: Shape) -> Lazy:
+    """The bias of the target's B, for a module whose own bias has the shape `whole`."""
+    bias, expected = target.part(B_BIAS), target.entry_shape(whole)
+    if bias.shape != expected:
+        raise target.misfit(B_BIAS, expected[target.per_expert :])
+    return target.in_block(bias)
+
+
+def _bias_targets(adapter: OpenAdapter, stored: StoredModule, declaration: Declaration) -> list[Target]:
+    if not stored.template.endswith(".bias"):
+        return []
+    found = find_targets(adapter, stored, declaration, of_weight=True)
+    return [target for target in found if B_BIAS in target.entry.parts]
+
+
+def _with_bias(values: Lazy, bias: Lazy, target: Target) -> Lazy:
+    scale, dtype = target.adapter.weight * target.entry.scale, accumulator(values.dtype)
+
+    def add(_: Box, base: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
+        check_fits(target, scale, change)
+        return torch.add(base.to(dtype), change.to(dtype), alpha=scale)
+
+    geometry = elementwise(len(values.shape))
+    operands = [Operand(values, geometry), Operand(bias, geometry)]
+    return Step("merge lora_bias", values.shape, operands, [Result(dtype, geometry)], add).outputs()[0]

@@ -1,0 +1,104 @@
+"""The records of a plan: each output, and how the packed ones are laid out."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from weightlib.lazy.tensor import Lazy, Shape
+from weightlib.weights.contents import QuantFormat
+from weightlib.weights.quant import restore_format
+
+
+@dataclass(frozen=True)
+class PackedModule:
+    """What a server needs to know about a quantized module that the tensors do not show."""
+
+    #: This rank's logical [out, in], after the expert axis if there is one.
+    shape: Shape
+    #: The rows of each segment of a fused weight, in order. Any other weight has the one segment "".
+    segments: Mapping[str, int]
+    _format: QuantFormat = field(repr=False)
+    #: Each component's shape in its geometry, where the output's may differ.
+    _cells: Mapping[str, Shape] = field(repr=False)
+
+    @property
+    def format(self) -> str:
+        """Its name, such as "gptq"."""
+        return self._format.name
+
+    @property
+    def params(self) -> Mapping[str, Any]:
+        """The format's settings for this module, such as `bits` and `group_size`."""
+        return self._format.params
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A format's functions cannot be pickled.
+        return restored, (self.format, dict(self.params), self.shape, dict(self.segments), dict(self._cells))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def _dequantize(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Float32 values from the components, each in its geometry's axis order."""
+        parts = {name: tensors[name].reshape(shape) for name, shape in self._cells.items()}
+        if len(self.shape) == 2:
+            return self._decode(parts)
+        return torch.stack([self._decode({n: t[e] for n, t in parts.items()}) for e in range(self.shape[0])])
+
+    def _decode(self, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+        for component in self._format.components:
+            if component.name in parts and not component.geometry:
+                scalars = parts[component.name].reshape(-1, 1)
+                if len(scalars) > 1:
+                    rows = self.segments.values()
+                    scalars = torch.cat([value.expand(n, 1) for value, n in zip(scalars, rows, strict=True)])
+                parts[component.name] = scalars
+        return self._format.decode(parts, self.shape[-2:])
+
+
+def restored(
+    name: str, params: Mapping[str, Any], shape: Shape, segments: Mapping[str, int], cells: Mapping[str, Shape]
+) -> PackedModule:
+    return PackedModule(shape, segments, restore_format(name, params), cells)
+
+
+class Output(NamedTuple):
+    """One tensor of the result."""
+
+    name: str
+    module: str
+    #: "weight" for every plain tensor.
+    component: str
+    shape: Shape
+    #: Holds the output's elements in row-major order, though perhaps in another shape.
+    source: Lazy
+    #: Set if the output is one expert of `source`. Picking it late keeps planning quick.
+    expert: int | None = None
+    #: Stored order was kept, and that is [in, out].
+    transposed: bool = False
+    packed: PackedModule | None = None
+    #: The name of the weight that it is, or is part of, in the fused layout.
+    declared: str = ""
+    #: Whether that weight is this very tensor under another name.
+    same_when_fused: bool = False
+    #: The layer, if the first axis holds its local experts.
+    expert_layer: int | None = None
+
+    @property
+    def value(self) -> Lazy:
+        return self.source if self.expert is None else self.source.element(self.expert)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return prod(self.shape) * self.source.dtype.itemsize
+
+
+def packed_modules(outputs: Iterable[Output]) -> dict[str, PackedModule]:
+    return {output.module: output.packed for output in outputs if output.packed is not None}

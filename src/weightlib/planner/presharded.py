@@ -1,0 +1,186 @@
+"""Plans the load of a folder that `weightlib shard` wrote: each output is one whole stored tensor."""
+
+import json
+import mmap
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from weightlib.checkpoint import Checkpoint, Folder, ModelConfig, Storage, StoredTensor
+from weightlib.checkpoint.containers.headers import read_headers
+from weightlib.checkpoint.discovery import SHARDS
+from weightlib.errors import CheckpointError, ConfigError, Problems, ReadError, SplitError
+from weightlib.lazy.local_handle import LocalHandle
+from weightlib.lazy.tensor import Lazy
+from weightlib.options import LoadConfig, mesh_of
+from weightlib.planner.blueprint import Blueprint
+from weightlib.planner.model import PlannedModel, Share
+from weightlib.planner.outputs import Output, PackedModule
+from weightlib.planner.rankfile import RANGES, PackedRecord, RankRecord, ShardManifest, recorded_options
+from weightlib.runtime.executor import Executor
+from weightlib.runtime.staging import check_device
+from weightlib.weights.quant import restore_format
+
+#: These never follow the manifest: left at 1, they ask for a whole model, and a share must not pass for one.
+_MESH = ("tp_size", "pp_size", "ep_size", "hidden_tp_size")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RankFiles(Checkpoint):
+    """One rank's files of a pre-sharded folder."""
+
+    #: The size and SHA-256 of every rank's files, by name.
+    listing: dict[str, tuple[int, str | None]] = field(default_factory=dict)
+
+
+def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, PlannedModel]:
+    """The rank's files as a checkpoint, and the plan that reads them."""
+    manifest = read_manifest(folder)
+    options = _followed(manifest, options, folder.name)
+    check_device(options.device)
+    if options.mmap and options.device.type != "cpu":
+        raise ConfigError(f"mmap=True gives tensors on the CPU, not on {options.device}: leave one out")
+    chosen = _files_of_rank(manifest, options, folder.name)
+    headers = read_headers(folder, list(chosen))
+
+    blueprint = _Mapped(options) if options.mmap else Blueprint(options)
+    tensors: dict[str, StoredTensor] = {}
+    share: dict[str, Any] = {"experts": {}}
+    for filename, (file, stored) in headers.items():
+        record = RankRecord.read(folder, file)
+        if (record.job, record.ranks) != (manifest.job.digest, chosen[filename]):
+            raise CheckpointError(
+                f"{file.name} belongs to another rank or another run of shard: copy the whole folder again"
+            )
+        _add_outputs(blueprint, record, stored, file.name)
+        tensors |= stored
+        share |= {name: range(*record.ranges[name]) for name in RANGES if name in record.ranges}
+        share["experts"] |= record.experts
+
+    raw = folder.read_json("config.json")
+    config = None if raw is None else ModelConfig.from_dict(raw, name=folder.path("config.json"))
+    files = tuple(header.file for header in headers.values())
+    listing = {n: (found.size, found.sha256) for n, found in manifest.files.items() if n.endswith(".safetensors")}
+    checkpoint = RankFiles(folder.name, tensors, config, files, {}, folder, tuple(headers), listing=listing)
+    return checkpoint, PlannedModel(blueprint, Share(**share), None, None, root=manifest.root)
+
+
+def read_manifest(folder: Folder) -> ShardManifest:
+    manifest = ShardManifest.read(folder, SHARDS)
+    if manifest is None:
+        raise CheckpointError(f"{folder.path(SHARDS)} is missing: shard the source again")
+    listed = {name for files in manifest.sections.values() for name in files}
+    if odd := listed ^ {name for name in manifest.files if name.endswith(".safetensors")}:
+        raise CheckpointError(f"{folder.path(SHARDS)} lists {min(odd)} only in part: shard the source again")
+    return manifest
+
+
+def written_mesh(manifest: ShardManifest) -> dict[str, Any]:
+    """The options that a load must give."""
+    return {name: manifest.job.options.get(name, 1) for name in _MESH}
+
+
+def _followed(manifest: ShardManifest, options: LoadConfig, name: str) -> LoadConfig:
+    """`options`, with those left unset taken from the manifest."""
+    written, asked = manifest.job.options, recorded_options(options)
+    if unknown := sorted(written.keys() - asked.keys()):
+        raise CheckpointError(f"{name} was written with the unknown options {unknown}: upgrade weightlib")
+    # An option that is newer than the folder was at its default.
+    written = recorded_options(LoadConfig()) | written
+    given = {*_MESH, *options.model_fields_set} & asked.keys()
+    if "dtype" in given and all(side["dtype"] in (None, manifest.source_dtype) for side in (written, asked)):
+        written["dtype"] = asked["dtype"]  # A cast that changes nothing.
+    problems = Problems()
+    for key in (key for key in asked if key in given and asked[key] != written[key]):
+        kind = SplitError if key.endswith("_size") else ConfigError
+        found, remedy = f"with {key}={written[key]!r}, not {asked[key]!r}", f"pass {key}={written[key]!r}"
+        if key == "lora":
+            found = "with other adapters or weights merged" if written[key] else "with no adapter merged"
+            remedy = "leave lora out"
+        problems.add(kind(f"{name} was pre-sharded {found}: {remedy}, or shard its source again"))
+    problems.raise_any()
+    return options.replace(**{key: value for key, value in written.items() if key != "lora" and value != asked[key]})
+
+
+def _files_of_rank(manifest: ShardManifest, options: LoadConfig, name: str) -> dict[str, dict[str, int]]:
+    own = {kind: part.rank for kind, part in mesh_of(options).parts.items()}
+    chosen = {}
+    for section, files in manifest.sections.items():
+        found = [file for file, ranks in files.items() if ranks.items() <= own.items()]
+        if len(found) != 1:
+            ranks = ", ".join(f"{kind}_rank={own.get(kind)}" for kind in next(iter(files.values()), {}))
+            raise SplitError(
+                f"{name} lists {len(found)} {section} files for {ranks}: leave ffn_tp_rank and moe_tp_rank "
+                "at their defaults, or load its source"
+            )
+        chosen[found[0]] = files[found[0]]
+    if not chosen:
+        raise CheckpointError(f"{name}: {SHARDS} lists no files. Shard the source again")
+    return chosen
+
+
+def _add_outputs(blueprint: Blueprint, record: RankRecord, stored: dict[str, StoredTensor], name: str) -> None:
+    own = record.outputs.keys() - record.same_as.keys()
+    others = {*record.same_as.values(), *record.tied_to, *record.tied_to.values()}
+    if odd := (own ^ stored.keys()) | (others - own) | (record.outputs.keys() & blueprint.outputs.keys()):
+        raise CheckpointError(f"{name} and its description differ in {min(odd)}: shard the source again")
+    packed = _packed_modules(record.packed)
+    for key, output in record.outputs.items():
+        tensor = stored[record.same_as.get(key, key)]
+        blueprint.outputs[key] = Output(
+            key,
+            output.module,
+            output.component,
+            tensor.shape,
+            Lazy.stored(tensor),
+            transposed=output.transposed,
+            packed=packed.get(output.module) if output.packed else None,
+            expert_layer=output.expert_layer,
+        )
+    blueprint.ties.same |= record.same_as
+    blueprint.ties.claimed |= record.tied_to
+
+
+def _packed_modules(records: dict[str, PackedRecord]) -> dict[str, PackedModule]:
+    keys = {module: (record.format, json.dumps(record.params)) for module, record in records.items()}
+    formats = {key: restore_format(key[0], json.loads(key[1])) for key in set(keys.values())}
+    return {
+        module: PackedModule(record.shape, record.segments, formats[keys[module]], record.cells)
+        for module, record in records.items()
+    }
+
+
+@dataclass
+class _Mapped(Blueprint):
+    """Outputs that are views of the files. A write to one is private to the process."""
+
+    def materialize(self, executor: Executor) -> dict[str, torch.Tensor]:
+        regions: dict[Storage, mmap.mmap] = {}
+        tensors = {}
+        with torch.inference_mode(False):
+            for name, output in self.outputs.items():
+                if not output.nbytes:
+                    tensors[name] = torch.empty(output.shape, dtype=output.dtype, device="cpu")
+                elif name not in self.ties.same:
+                    stored = output.source.patches[0].source
+                    assert isinstance(stored, StoredTensor) and isinstance(stored.storage, Storage)
+                    if stored.storage not in regions:
+                        regions[stored.storage] = _map(stored.storage)
+                    data = torch.frombuffer(
+                        regions[stored.storage], dtype=torch.uint8, count=stored.nbytes, offset=stored.offset
+                    )
+                    tensors[name] = data.view(stored.dtype).view(stored.shape)
+        return tensors
+
+
+def _map(file: Storage) -> mmap.mmap:
+    file.prepare()
+    with closing(file.open()) as handle:
+        if not isinstance(handle, LocalHandle):
+            raise ConfigError(f"mmap=True needs local files, and {file.name} is not one: leave it out")
+        try:
+            return mmap.mmap(handle.fd, file.size, access=mmap.ACCESS_COPY)
+        except (OSError, ValueError) as error:
+            raise ReadError(f"{file.name} cannot be mapped: {error}. Leave mmap out") from error

@@ -1,1 +1,0 @@
-"""What all adapter variants share: from the `lora` option and PEFT's files to the blocks that they change."""

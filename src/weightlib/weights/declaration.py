@@ -1,0 +1,118 @@
+"""What is declared of one output: the stored tensors that it is made from, and how its axes are sharded."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from types import UnionType
+
+import torch
+
+from weightlib.errors import DeclarationError
+from weightlib.options import LoadConfig
+from weightlib.splits import Dim, Experts, Fused
+from weightlib.splits.fused import Axis
+
+Combine = Callable[[list[torch.Tensor]], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class CkptWeightInfo:
+    """A stored tensor. Its name may hold `{i}` (the layer), `{i_1}` (the layer plus 1) and `{expert_id}`.
+
+    Private: `spellings`, `ties`.
+    """
+
+    #: One name, or alternative spellings of which a checkpoint uses one.
+    name: str | Sequence[str]
+    #: Makes the tensor from its pieces, in file order, when several files hold one under this name.
+    merge_fun: Combine | None = None
+    _: KW_ONLY
+    optional: bool = False
+    #: The last two axes are stored as [in, out].
+    transposed: bool = False
+    #: The files hold equal pieces along one axis, or equal copies. Unlike a `merge_fun`, this reads only the share.
+    in_pieces: bool = False
+    #: Another stored tensor with the same values, which stands in when this one is absent.
+    tied_to: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) or (self.name and _is_list_of(self.name, str))):
+            raise DeclarationError(f"a CkptWeightInfo needs a name, or a list of spellings, not {self.name!r}")
+
+    @property
+    def spellings(self) -> Sequence[str]:
+        return (self.name,) if isinstance(self.name, str) else self.name
+
+    @property
+    def ties(self) -> Sequence[str]:
+        return (self.tied_to,) if isinstance(self.tied_to, str) else self.tied_to
+
+
+@dataclass(eq=False, repr=False)
+class Declaration:
+    """What an `AtomicWeight` says of itself, which every variant around it shares."""
+
+    #: The output's name, which may hold `{i}` and `{i_1}`.
+    name: str
+    weights: Sequence[CkptWeightInfo]
+    #: Makes the output from the whole stored tensors, in place of joining their rows.
+    process_fun: Combine | None = None
+    _: KW_ONLY
+    #: For each axis: how it is split, a size for one that stays whole, or `None` for whole and of any size.
+    split: Sequence[Axis | int | None] | None = None
+    #: Cuts the whole output, in place of `split`.
+    split_func: Callable[[torch.Tensor, LoadConfig], torch.Tensor] | None = None
+    #: Other sets of tensors that a checkpoint may hold in place of `weights`, such as stacked experts.
+    alternatives: Sequence[Sequence[CkptWeightInfo]] = ()
+    #: The `dtype` option does not apply.
+    keep_dtype: bool = False
+    #: The `quantize` option applies, if this is a matrix.
+    quantizable: bool = True
+    #: For a bias: its linear's input dimension, which `bias_on_rank0` looks at.
+    summed_over: Dim | None = None
+
+    def __post_init__(self) -> None:
+        if not self.weights or not _is_list_of(self.weights, CkptWeightInfo):
+            raise DeclarationError(f"{self.name} must be declared with a list of one or more CkptWeightInfo")
+        if self.split is not None and not _is_list_of(self.split, Axis | int | None):
+            raise DeclarationError(f"the split of {self.name} must have an entry for each axis, such as (None, Even())")
+        if self.split is not None and self.split_func is not None:
+            raise DeclarationError(f"{self.name} is declared with both split and split_func: keep one")
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether this is, or for all that its declaration says may be, a matrix or a stack of experts' matrices."""
+        if self.split is None:
+            return all(name.endswith("weight") for info in self.weights for name in info.spellings)
+        return sum(not isinstance(axis, Experts) for axis in self.split) == 2
+
+    @property
+    def has_callables(self) -> bool:
+        """Whether a merge_fun, process_fun or split_func needs whole tensors."""
+        merged = any(info.merge_fun for infos in (self.weights, *self.alternatives) for info in infos)
+        return merged or self.process_fun is not None or self.split_func is not None
+
+    @property
+    def axes(self) -> tuple[Axis, ...] | None:
+        """`split`, with a `Dim` for each axis that stays whole."""
+        if self.split is None:
+            return None
+        return tuple([Dim(axis) if axis is None or isinstance(axis, int) else axis for axis in self.split])
+
+    def stored_axes(self, infos: Sequence[CkptWeightInfo]) -> list[tuple[str, tuple[Axis, ...] | None]]:
+        """For each stored tensor: the name of its segment, and its axes."""
+        # A process_fun's split describes what it returns, not what it is given.
+        axes = None if self.process_fun else self.axes
+        at = int(bool(axes and isinstance(axes[0], Experts)))
+        rows = axes[at] if axes and len(axes) > at else None
+        if axes is None or not isinstance(rows, Fused) or len(infos) == 1:
+            return [("", axes)] * len(infos)
+        if len(rows.parts) != len(infos):
+            raise DeclarationError(
+                f"{self.name} has {len(infos)} stored tensors for the segments {list(rows.parts)}: "
+                "give one for each segment, or one for all"
+            )
+        return [(name, (*axes[:at], part, *axes[at + 1 :])) for name, part in rows.parts.items()]
+
+
+def _is_list_of(items: object, kind: type | UnionType) -> bool:
+    return isinstance(items, list | tuple) and all(isinstance(item, kind) for item in items)
