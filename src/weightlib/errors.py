@@ -1,6 +1,8 @@
 """The errors that input can cause, and a way to report many of them at once."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 
 _LISTED_PROBLEMS = 40
@@ -122,6 +124,14 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def warn(message: str) -> None:
+    """Issue a `UserWarning`, escaped as errors are, from the line that called the library."""
+    frame, level = inspect.currentframe(), 1
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("weightlib", "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(printable(message), stacklevel=level)  # noqa: TID251
 
 
 def did_you_mean(word: str, candidates: Iterable[str]) -> str:

@@ -1,13 +1,12 @@
 """Writes a plan's outputs straight into a module's tensors."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
-from weightlib.errors import CheckpointError, ConfigError, Problems
+from weightlib.errors import CheckpointError, ConfigError, Problems, warn
 from weightlib.lazy.sources import Substitution, unaliased
 from weightlib.lazy.tensor import Lazy
 from weightlib.loading.parameters import Slot
@@ -75,7 +74,7 @@ class Filling:
                     del targets[name]
                     continue
                 message = f"the module ties {name} to {first_name}, but the checkpoint gives them different values"
-                warnings.warn(f"{message}; they are now separate", stacklevel=3)
+                warn(f"{message}; they are now separate")
                 slot.install(other, [place for place in slot.places if place.name == name])
 
     def _value(self, slot: Slot, name: str, output: Output) -> Lazy:

@@ -1,14 +1,13 @@
 """An adapter_config.json: which of PEFT's options matter, and the rank and scale of each module."""
 
 import math
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from weightlib.checkpoint.patterns import matches
-from weightlib.errors import AdapterError
+from weightlib.errors import AdapterError, warn
 
 #: Options that only say how an adapter was trained or where it was put, which its tensors show.
 _INERT = frozenset(
@@ -97,10 +96,7 @@ class AdapterConfig(BaseModel):
         for option in ("rank_pattern", "alpha_pattern"):
             idle = [key for key in getattr(self, option) if not any(self._names(key, m) for m in modules)]
             if idle:
-                warnings.warn(
-                    f"{self.where}: the {option} keys {idle} match no module of the adapter, and have no effect",
-                    stacklevel=2,
-                )
+                warn(f"{self.where}: the {option} keys {idle} match no module of the adapter, and have no effect")
 
     def saved_as(self, parameter: str) -> set[str]:
         """The `modules_to_save` that name the parameter's module, or one above it."""

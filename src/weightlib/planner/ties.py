@@ -1,11 +1,11 @@
 """Outputs that are one tensor under two names, as a tied embedding and head are."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from weightlib.errors import warn
 from weightlib.lazy.sources import sources
 from weightlib.options import LoadConfig
 from weightlib.planner.binding import Bound
@@ -30,10 +30,7 @@ class Ties:
             if same_bits(tensors[name], tensors[other]):
                 tensors[name] = tensors[other]
             else:
-                warnings.warn(
-                    f"the config ties {name} to {other}, but the checkpoint stores different values; both are kept",
-                    stacklevel=2,
-                )
+                warn(f"the config ties {name} to {other}, but the checkpoint stores different values; both are kept")
         pairs = (self.same | self.claimed).items()
         return {name: other for name, other in pairs if tensors.get(name) is tensors[other]}
 
