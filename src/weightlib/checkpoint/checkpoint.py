@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from weightlib.checkpoint.config import ModelConfig
 from weightlib.checkpoint.places.folder import Denied, Folder
 from weightlib.errors import UnknownNameError, did_you_mean
-from weightlib.lazy.storage import Storage, StoredTensor
+from weightlib.lazy.storage import Pieces, Storage, StoredTensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,8 +23,6 @@ class Checkpoint(Mapping[str, StoredTensor]):
     tensors: dict[str, StoredTensor]
     config: ModelConfig | None = None
     files: tuple[Storage, ...] = ()
-    #: The names that several files hold with no index to decide, in file order. `tensors` has the first.
-    pieces: dict[str, tuple[StoredTensor, ...]] = field(default_factory=dict)
     #: Where the files are, and the name there of each of `files`. A checkpoint in memory has neither.
     folder: Folder | None = None
     filenames: tuple[str, ...] = ()
@@ -37,6 +36,11 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def revision(self) -> str | None:
         """The commit that all files come from, for a source that has commits."""
         return self.folder.revision if self.folder else None
+
+    @cached_property
+    def pieces(self) -> dict[str, tuple[StoredTensor, ...]]:
+        """The names that several files hold with no index to decide, each with what those files hold."""
+        return {name: t.storage.tensors for name, t in self.tensors.items() if isinstance(t.storage, Pieces)}
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file beside the weights, or `None` if there is no such file.

@@ -16,7 +16,7 @@ from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.locating import open_folder
 from weightlib.checkpoint.wrappers import without_wrappers
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
-from weightlib.lazy.storage import StoredTensor
+from weightlib.lazy.storage import Pieces, StoredTensor
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[str, torch.Tensor]
 
@@ -107,14 +107,13 @@ def _from_files(name: str, folder: Folder, chosen: FileSet) -> Checkpoint:
         tensors.update(header.tensors)
     if chosen.weight_map is not None:
         _check_index(folder, chosen, headers, tensors)
-    pieces = {}
     for key in sorted(copies):
         if chosen.weight_map and key in chosen.weight_map:
             tensors[key] = headers[chosen.weight_map[key]].tensors[key]
         else:
-            tensors[key], pieces[key] = copies[key][0], tuple(copies[key])
+            tensors[key] = copies[key][0]._replace(storage=Pieces(tuple(copies[key])))
     files = tuple(header.file for header in headers.values())
-    return _finish(Checkpoint(name, tensors, None, files, pieces, folder, tuple(headers)))
+    return _finish(Checkpoint(name, tensors, None, files, folder, tuple(headers)))
 
 
 def _check_index(

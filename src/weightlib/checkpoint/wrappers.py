@@ -43,11 +43,5 @@ def without_prefix(checkpoint: Checkpoint, inner: str) -> Checkpoint:
 
 
 def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> Checkpoint:
-    return dataclasses.replace(
-        checkpoint,
-        tensors={names[old]: tensor._replace(name=names[old]) for old, tensor in checkpoint.tensors.items()},
-        pieces={
-            names[old]: tuple(piece._replace(name=names[old]) for piece in pieces)
-            for old, pieces in checkpoint.pieces.items()
-        },
-    )
+    tensors = {names[old]: tensor.renamed(names[old]) for old, tensor in checkpoint.tensors.items()}
+    return dataclasses.replace(checkpoint, tensors=tensors)

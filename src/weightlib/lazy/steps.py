@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeAlias
 
 import torch
 
-from weightlib.lazy.geometry import Along, Geometry, cell_shape, following
+from weightlib.lazy.geometry import Along, Geometry, cell_shape, elementwise, following
 from weightlib.lazy.storage import StoredTensor
 from weightlib.lazy.tensor import Computed, Lazy, Shape, Stack
 
@@ -32,7 +32,8 @@ class Step:
     """`function(box, *operands)` gives a tile of each result from the matching tile of each operand.
 
     Tiles are whole cells of every operand and result, so cuts of the results may fall anywhere. Operands
-    arrive as contiguous CPU tensors, which the function must not change.
+    arrive as contiguous CPU tensors, which the function must not change. It is a module-level function or a
+    `partial` of one, so that a plan pickles.
     """
 
     label: str
@@ -94,12 +95,26 @@ class Step:
 def check(label: str, values: Sequence[Lazy], function: Callable[..., None], batch: Shape = ()) -> Lazy:
     """A value whose only use is that computing it calls `function(*values)`, which raises on bad data."""
 
-    def run(_: Box, *tensors: torch.Tensor) -> torch.Tensor:
-        function(*tensors)
-        return torch.zeros((), dtype=torch.uint8)
-
     operands = [Operand(value) for value in values]
-    return Step(label, (), operands, [Result(torch.uint8, ())], run, batch=batch).outputs()[0]
+    return Step(label, (), operands, [Result(torch.uint8, ())], partial(_checked, function), batch=batch).outputs()[0]
+
+
+def reshape(value: Lazy, shape: Shape) -> Lazy:
+    """Any lazy tensor in another shape. Unless it is one whole stored tensor, any part of it reads all of it."""
+    if (direct := value.reshaped(shape)) is not None:
+        return direct
+    axes = tuple(range(-len(shape), 0))
+    result = Result(value.dtype, elementwise(len(shape)))
+    return Step("reshape", shape, [Operand(value)], [result], _reshaped, axes).outputs()[0]
+
+
+def _checked(function: Callable[..., None], _: Box, *tensors: torch.Tensor) -> torch.Tensor:
+    function(*tensors)
+    return torch.zeros((), dtype=torch.uint8)
+
+
+def _reshaped(box: Box, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape([len(edges) for edges in box])
 
 
 def _slow_axis(value: Lazy, batch_axes: int) -> int | None:

@@ -2,9 +2,12 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+
+if TYPE_CHECKING:
+    from weightlib.lazy.tensor import Lazy
 
 
 class Handle(ABC):
@@ -39,6 +42,12 @@ class Storage(ABC):
         """Called after the last read. Raises `ReadError` if the contents have changed."""
 
 
+class Pieces(NamedTuple):
+    """Tensors of one name in several files, in file order. Only a declaration can say how they make up one."""
+
+    tensors: tuple["StoredTensor", ...]
+
+
 class StoredTensor(NamedTuple):
     """One tensor of a checkpoint: what its header says, and where its first element is.
 
@@ -48,8 +57,9 @@ class StoredTensor(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    #: A tensor here is the data itself, for checkpoints in memory.
-    storage: Storage | torch.Tensor
+    #: A file; the data itself, in memory; or a patchwork of other tensors, for one that lies in many places.
+    #: `Lazy.stored` reads all of these, and a patch's source is always one of the first two.
+    storage: "Storage | torch.Tensor | Lazy | Pieces"
     #: In bytes, from the start of the storage.
     offset: int = 0
     #: In elements. `None` means row-major.
@@ -59,6 +69,11 @@ class StoredTensor(NamedTuple):
     def nbytes(self) -> int:
         """The size of its elements together."""
         return math.prod(self.shape) * self.dtype.itemsize
+
+    def renamed(self, name: str) -> "StoredTensor":
+        if isinstance(self.storage, Pieces):
+            return self._replace(name=name, storage=Pieces(tuple(t.renamed(name) for t in self.storage.tensors)))
+        return self._replace(name=name)
 
 
 def read_bytes(handle: Handle, offset: int, count: int) -> bytes:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import torch
 
-from weightlib.lazy.storage import StoredTensor
+from weightlib.errors import CheckpointError
+from weightlib.lazy.storage import Pieces, StoredTensor
 from weightlib.splits import Run, Selection
 
 if TYPE_CHECKING:
@@ -60,7 +61,24 @@ class Lazy(NamedTuple):
 
     @classmethod
     def stored(cls, tensor: StoredTensor) -> "Lazy":
+        """All of a stored tensor, wherever it lies."""
+        storage = tensor.storage
+        if isinstance(storage, Lazy):
+            return storage
+        if isinstance(storage, Pieces):
+            files = " and ".join(str(getattr(piece.storage, "name", "memory")) for piece in storage.tensors)
+            raise CheckpointError(
+                f"{tensor.name} is a duplicate: it is in {files}, and no index says which to use. "
+                "Remove the stale file, or pass the wanted file or index as the source"
+            )
         return cls.whole(tensor, tensor.shape, tensor.dtype)
+
+    @classmethod
+    def stacked(cls, tensors: Sequence[StoredTensor]) -> "Lazy":
+        """Stored tensors of one shape and dtype, along a new leading axis."""
+        if {type(tensor.storage) for tensor in tensors} & {Lazy, Pieces}:
+            return stack([cls.stored(tensor) for tensor in tensors])
+        return cls.whole(Stack(tensors), (len(tensors), *tensors[0].shape), tensors[0].dtype)
 
     @classmethod
     def constant(cls, tensor: torch.Tensor, name: str = "a computed value") -> "Lazy":
@@ -119,15 +137,24 @@ class Lazy(NamedTuple):
         ]
         return Lazy(_put(self.shape, axis, 1), self.dtype, tuple(patches))
 
-    def reshaped(self, shape: Shape) -> "Lazy":
-        """Another shape for a whole stored tensor, or for the tensors of a whole stack."""
-        (patch,) = self.patches
-        if isinstance(patch.source, Stack):
-            tensors = [_reshaped(tensor, shape[1:]) for tensor in patch.source.tensors]
+    def reshaped(self, shape: Shape) -> "Lazy | None":
+        """Another shape for one whole stored tensor, or for the tensors of a whole stack. `None` for any other."""
+        if len(self.patches) != 1:
+            return None
+        source, runs, axes, _ = self.patches[0]
+        if list(axes) != sorted(axes):
+            return None
+        if isinstance(source, Stack) and shape and runs == covering((shape[0], *source.tensors[0].shape))[0]:
+            tensors = [_reshaped(tensor, shape[1:]) for tensor in source.tensors[: shape[0]]]
             return Lazy.whole(Stack(tensors), shape, self.dtype)
-        if not isinstance(patch.source, StoredTensor) or prod(patch.source.shape) != prod(shape):
-            raise ValueError(f"only a whole stored tensor of {prod(shape)} elements can take the shape {shape}")
-        return Lazy.whole(_reshaped(patch.source, shape), shape, self.dtype)
+        if isinstance(source, StoredTensor) and prod(source.shape) == prod(shape):
+            return Lazy.whole(_reshaped(source, shape), shape, self.dtype)
+        return None
+
+    def permuted(self, order: Sequence[int]) -> "Lazy":
+        """With the axes in this order, as `torch.permute` has it."""
+        patches = [Patch(p.source, p.runs, _pick(p.axes, order), _pick(p.corner, order)) for p in self.patches]
+        return Lazy(_pick(self.shape, order), self.dtype, tuple(patches))
 
     def transposed(self) -> "Lazy":
         """Swap the last two axes."""
@@ -161,6 +188,11 @@ def concat(parts: Sequence[Lazy], axis: int = 0) -> Lazy:
 
 def stack(parts: Sequence[Lazy]) -> Lazy:
     return concat([part.unsqueeze(0) for part in parts])
+
+
+def patchwork(name: str, value: Lazy) -> StoredTensor:
+    """A checkpoint's entry for a tensor that lies in many places."""
+    return StoredTensor(name, value.dtype, value.shape, value)
 
 
 def in_memory(tensor: torch.Tensor, name: str) -> StoredTensor:
@@ -199,6 +231,10 @@ def _set(values: Shape, index: int, value: int) -> Shape:
 
 def _put(values: Shape, index: int, value: int) -> Shape:
     return (*values[:index], value, *values[index:])
+
+
+def _pick(values: Shape, order: Sequence[int]) -> Shape:
+    return tuple([values[index] for index in order])
 
 
 def _swap(values: Shape) -> Shape:

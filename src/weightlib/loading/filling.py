@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from weightlib.errors import CheckpointError, ConfigError, Problems, warn
-from weightlib.lazy.sources import Substitution, unaliased
+from weightlib.lazy.sources import unaliased
 from weightlib.lazy.tensor import Lazy
 from weightlib.loading.parameters import Slot
 from weightlib.loading.result import LoadStats
@@ -57,7 +57,7 @@ class Filling:
                 target = allocate(tuple(target.shape), value.dtype, options.device if target.is_meta else target.device)
             self._targets[slot][name] = target
             self.fills.append((value, target if target.shape == value.shape else target.view(value.shape)))
-        own_copies = Substitution(unaliased(target for _, target in self.fills))
+        own_copies = unaliased(target for _, target in self.fills)
         self.fills = [(own_copies(value), target) for value, target in self.fills]
 
     @property

@@ -119,8 +119,11 @@ class Update:
 
     def checked(self, numbers: Sequence[int], executor: Executor) -> list[Write]:
         """These writes on their actual sources, once all that can fail without writing has been tried."""
-        substitute = Substitution(lambda tensor: self._unaliased(self._actual(tensor)))
-        writes = [self._writes[n]._replace(values=list(map(substitute, self._writes[n].values))) for n in numbers]
+        actual = Substitution(self._actual)
+        writes = [
+            self._writes[n]._replace(values=[self._unaliased(actual(v)) for v in self._writes[n].values])
+            for n in numbers
+        ]
         files = {t.storage for w in writes for v in w.values for t in sources(v) if isinstance(t.storage, Storage)}
         for file in sorted(files, key=lambda file: file.name):
             file.prepare()
@@ -176,7 +179,7 @@ class Update:
         actual = self._arrived.get(name) or self._revived[name]
         if actual.storage is tensor.storage or name in self.base.pieces:
             return tensor
-        return actual if actual.shape == tensor.shape else next(sources(Lazy.stored(actual).reshaped(tensor.shape)))
+        return actual
 
     def _moved(self, name: str, spot: Spot) -> bool:
         resident = self.resident

@@ -9,11 +9,10 @@ import torch
 
 from weightlib.errors import AdapterError
 from weightlib.lazy.geometry import IN, OUT, Along, elementwise
-from weightlib.lazy.steps import Operand, Result, Step
+from weightlib.lazy.steps import Operand, Result, Step, reshape
 from weightlib.lazy.tensor import Lazy, Shape
-from weightlib.lazy.views import strides_of
 from weightlib.lora.keys import A, B
-from weightlib.lora.targets import Target
+from weightlib.lora.targets import Origin, Target
 
 #: Older versions of PEFT took every stack of experts for [experts, in, out].
 _ORIENTS_EXPERTS = (0, 19, 1)
@@ -54,39 +53,43 @@ class Update(NamedTuple):
 
     def added(self, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor, weight: float = 1.0) -> torch.Tensor:
         """`tile + weight * scale * b @ a`, in at least float32."""
-        check_fits(self.target, weight * self.scale, b, a)
-        total = tile.to(accumulator(tile.dtype), copy=True)
-        if not a.dtype == b.dtype == total.dtype:
-            a, b = a.to(total.dtype), b.to(total.dtype)
-        # Not as `alpha`: MKL applies that before or after the sum by the tile's shape, so a split would change bits.
-        return total.addmm_(b * (weight * self.scale), a)
+        return add_product(self.target.origin, weight * self.scale, tile, b, a)
+
+
+def add_product(origin: Origin, scale: float, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+    check_fits(origin, scale, b, a)
+    total = tile.to(accumulator(tile.dtype), copy=True)
+    if not a.dtype == b.dtype == total.dtype:
+        a, b = a.to(total.dtype), b.to(total.dtype)
+    # Not as `alpha`: MKL applies that before or after the sum by the tile's shape, so a split would change bits.
+    return total.addmm_(b * scale, a)
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def check_finite(target: Target, *tensors: torch.Tensor) -> None:
+def check_finite(origin: Origin, *tensors: torch.Tensor) -> None:
     for tensor in tensors:
         # A sum is the cheapest test. If only the sum overflows, the full one follows.
         if not math.isfinite(tensor.sum().item()) and not tensor.isfinite().all():
-            others = " or a later expert" * (len(target.entries) > 1)
+            others = " or a later expert" * origin.has_several_experts
             raise AdapterError(
-                f"{target.adapter.name} holds NaN or infinity for {target.entry.module}{others}. "
+                f"{origin.adapter} holds NaN or infinity for {origin.module}{others}. "
                 "Its training diverged or the file is damaged: use another copy"
             )
 
 
-def check_fits(target: Target, scale: float, *factors: torch.Tensor) -> None:
+def check_fits(origin: Origin, scale: float, *factors: torch.Tensor) -> None:
     """Refuse factors whose scaled product may not be finite, which is far cheaper than testing the product."""
-    bound = max(abs(scale), 1.0) * target.entry.rank
+    bound = max(abs(scale), 1.0) * origin.rank
     for factor in factors:
         low, high = factor.aminmax()
         bound *= max(high.item(), -low.item(), 1.0)  # NaN, being first, wins.
     if not bound < _LARGEST_UPDATE:
-        check_finite(target, *factors)
+        check_finite(origin, *factors)
         raise AdapterError(
-            f"{target.adapter.name} has factors for {target.entry.module} that overflow float32 at a scale of "
+            f"{origin.adapter} has factors for {origin.module} that overflow float32 at a scale of "
             f"{scale:g}. Check lora_alpha, the adapter's weight, and that its training did not diverge"
         )
 
@@ -152,8 +155,5 @@ def _square_stack_is_turned(target: Target) -> bool:
 
 def _unstacked(target: Target, experts: int) -> tuple[Lazy, Lazy]:
     """Expert e has the e-th block of A's rows, but every `experts`-th column of B, from the e-th on."""
-    a, b, rank = target.entry.parts[A], target.entry.parts[B], target.entry.rank
-    (a_row, a_column), (b_row, b_column) = strides_of(a), strides_of(b)
-    a = a._replace(shape=(experts, rank, a.shape[1]), strides=(rank * a_row, a_row, a_column))
-    b = b._replace(shape=(experts, b.shape[0], rank), strides=(b_column, b_row, experts * b_column))
-    return Lazy.stored(a), Lazy.stored(b)
+    a, b, rank = target.part(A), target.part(B), target.entry.rank
+    return reshape(a, (experts, rank, a.shape[1])), reshape(b, (b.shape[0], rank, experts)).permuted((2, 0, 1))

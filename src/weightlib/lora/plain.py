@@ -1,10 +1,13 @@
 """LoRA and rsLoRA, which differ only in their scale: W + scale * B @ A."""
 
+from functools import partial
+
 import torch
 
 from weightlib.lazy.steps import Box
 from weightlib.lazy.tensor import Lazy
-from weightlib.lora.factors import Update
+from weightlib.lora.factors import Update, add_product
+from weightlib.lora.targets import Origin
 from weightlib.lora.variant import LoraWeight
 
 
@@ -13,11 +16,10 @@ class PlainLora(LoraWeight):
     peft_types = ("LORA", "TRAINABLE_TOKENS")
 
     def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
-        weight = self.quant.weight
-        if not weight:
+        if not self.quant.weight:
             return values
+        return update.step("merge LoRA", partial(_add, update.target.origin, self.quant.weight * update.scale), values)
 
-        def add(_: Box, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
-            return update.added(tile, b, a, weight)
 
-        return update.step("merge LoRA", add, values)
+def _add(origin: Origin, scale: float, _: Box, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
+    return add_product(origin, scale, tile, b, a)

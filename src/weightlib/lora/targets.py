@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ import torch
 from weightlib.errors import AdapterError
 from weightlib.lazy.geometry import elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
-from weightlib.lazy.tensor import Lazy, Shape, Stack, concat
+from weightlib.lazy.tensor import Lazy, Shape, concat
 from weightlib.lora.keys import Entry
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.splits import Fused, Selection
@@ -28,6 +29,15 @@ class _Spelling(NamedTuple):
     transposed: bool = False
     #: The name is the fused layout's, whose rows are in transformers' order however they are stored.
     is_alias: bool = False
+
+
+class Origin(NamedTuple):
+    """What a step keeps of a target, to name it when its data is bad."""
+
+    adapter: str
+    module: str
+    rank: int
+    has_several_experts: bool
 
 
 @dataclass(frozen=True)
@@ -53,12 +63,14 @@ class Target:
     def entry(self) -> Entry:
         return self.entries[0]
 
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.adapter.name, self.entry.module, self.entry.rank, len(self.entries) > 1)
+
     def part(self, name: str) -> Lazy:
         """A tensor of the entry as it is stored, or a stack of each expert's. It now counts as used."""
         tensors = [self.adapter.use(entry, name) for entry in self.entries]
-        if self.per_expert:
-            return Lazy.whole(Stack(tensors), (len(tensors), *tensors[0].shape), tensors[0].dtype)
-        return Lazy.stored(tensors[0])
+        return Lazy.stacked(tensors) if self.per_expert else Lazy.stored(tensors[0])
 
     def covers(self, whole: Shape) -> bool:
         return all(len(span) == whole[axis] for axis, span in self._spans())
@@ -222,11 +234,11 @@ def _pasted(whole: Lazy, block: Lazy, spans: Sequence[tuple[int, range]]) -> Laz
 
 def _reordered(value: Lazy, axis: int, order: Selection) -> Lazy:
     """A step, as the inverse of a rotary order would take one patch for every row."""
-    index = torch.tensor(list(order), device="cpu").argsort()
-
-    def gather(_: Box, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.index_select(axis, index)
-
+    gather = partial(_gather, axis, torch.tensor(list(order), device="cpu").argsort())
     geometry = elementwise(len(value.shape))
     operands, results = [Operand(value, geometry)], [Result(value.dtype, geometry)]
     return Step("reorder", value.shape, operands, results, gather, (axis - len(value.shape),)).outputs()[0]
+
+
+def _gather(axis: int, index: torch.Tensor, _: Box, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(axis, index.to(tensor.device))

@@ -1,5 +1,6 @@
 """The root of the adapter variants."""
 
+from functools import partial
 from typing import Any, ClassVar, TypeGuard
 
 import torch
@@ -13,7 +14,7 @@ from weightlib.lora.factors import Update, accumulator, check_fits, update_of
 from weightlib.lora.keys import B_BIAS, A
 from weightlib.lora.open_adapter import AdapterVariant, OpenAdapter
 from weightlib.lora.replacements import HEAD, read_replaced, unpacked
-from weightlib.lora.targets import Target, find_targets, tied_target
+from weightlib.lora.targets import Origin, Target, find_targets, tied_target
 from weightlib.weights.contents import Packed, Plain
 from weightlib.weights.declaration import Declaration
 from weightlib.weights.module import Leaf
@@ -117,11 +118,13 @@ def _bias_targets(adapter: OpenAdapter, stored: StoredModule, declaration: Decla
 
 def _with_bias(values: Lazy, bias: Lazy, target: Target) -> Lazy:
     scale, dtype = target.adapter.weight * target.entry.scale, accumulator(values.dtype)
-
-    def add(_: Box, base: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
-        check_fits(target, scale, change)
-        return torch.add(base.to(dtype), change.to(dtype), alpha=scale)
-
+    add = partial(_add_bias, target.origin, scale)
     geometry = elementwise(len(values.shape))
     operands = [Operand(values, geometry), Operand(bias, geometry)]
     return Step("merge lora_bias", values.shape, operands, [Result(dtype, geometry)], add).outputs()[0]
+
+
+def _add_bias(origin: Origin, scale: float, _: Box, base: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
+    check_fits(origin, scale, change)
+    dtype = accumulator(base.dtype)
+    return torch.add(base.to(dtype), change.to(dtype), alpha=scale)

@@ -1,6 +1,7 @@
 """Cuts factors as their weight is cut: B follows its rows, and A its columns."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -57,7 +58,8 @@ def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadCon
             named = [(segment.name, segment.select(mesh)) for segment in segments(first.axes[OUT], own_name)]
         else:
             named = [("", in_order(first.axes[OUT], mesh))]
-        stop *= is_fused
+        if not is_fused:
+            stop = 0
         for name, rows in named:
             place, stop = slice(stop, stop + len(rows)), stop + len(rows)
             pairs = [
@@ -129,11 +131,13 @@ def _stacked(pairs: Sequence[_Pair], count: int, scale: float) -> Iterator[Lazy]
 
 
 def _scaled(value: Lazy, factor: float) -> Lazy:
-    def multiply(_: Box, tile: torch.Tensor) -> torch.Tensor:
-        return tile.to(accumulator(tile.dtype)) * factor
-
+    multiply = partial(_multiply, factor)
     geometry = elementwise(len(value.shape))
     step = Step(
         "scale", value.shape, [Operand(value, geometry)], [Result(accumulator(value.dtype), geometry)], multiply
     )
     return step.outputs()[0].to(value.dtype)
+
+
+def _multiply(factor: float, _: Box, tile: torch.Tensor) -> torch.Tensor:
+    return tile.to(accumulator(tile.dtype)) * factor

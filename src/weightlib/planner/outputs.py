@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any, NamedTuple, Self
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.weights.contents import QuantFormat
-from weightlib.weights.quant import restore_format
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PackedModule:
     """What a server needs to know about a quantized module that the tensors do not show."""
 
@@ -34,12 +34,10 @@ class PackedModule:
         """The format's settings for this module, such as `bits` and `group_size`."""
         return self._format.params
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A format's functions cannot be pickled.
-        return restored, (self.format, dict(self.params), self.shape, dict(self.segments), dict(self._cells))
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
+    def __eq__(self, other: object) -> bool:
+        """A format that was restored from its name and parameters counts as the same."""
+        facts = attrgetter("format", "params", "shape", "segments", "_cells")
+        return isinstance(other, PackedModule) and facts(self) == facts(other)
 
     def _dequantize(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Float32 values from the components, each in its geometry's axis order."""
@@ -57,12 +55,6 @@ class PackedModule:
                     scalars = torch.cat([value.expand(n, 1) for value, n in zip(scalars, rows, strict=True)])
                 parts[component.name] = scalars
         return self._format.decode(parts, self.shape[-2:])
-
-
-def restored(
-    name: str, params: Mapping[str, Any], shape: Shape, segments: Mapping[str, int], cells: Mapping[str, Shape]
-) -> PackedModule:
-    return PackedModule(shape, segments, restore_format(name, params), cells)
 
 
 class Output(NamedTuple):

@@ -63,7 +63,7 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, Pl
     config = None if raw is None else ModelConfig.from_dict(raw, name=folder.path("config.json"))
     files = tuple(header.file for header in headers.values())
     listing = {n: (found.size, found.sha256) for n, found in manifest.files.items() if n.endswith(".safetensors")}
-    checkpoint = RankFiles(folder.name, tensors, config, files, {}, folder, tuple(headers), listing=listing)
+    checkpoint = RankFiles(folder.name, tensors, config, files, folder, tuple(headers), listing=listing)
     return checkpoint, PlannedModel(blueprint, Share(**share), None, None, root=manifest.root)
 
 

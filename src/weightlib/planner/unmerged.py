@@ -94,7 +94,7 @@ class UnmergedPlan:
         for pair in self._factors:
             a, b, *bias = own = [next(tensors) for _ in pair.values]
             if not a.is_meta:
-                check_finite(pair.target, *own)
+                check_finite(pair.target.origin, *own)
             modules.setdefault(pair.module, {})[pair.segment] = LoraFactors(a, b, pair.scale, pair.rows, *bias)
         return LoraShare(modules, self._replaced.run(executor).tensors, vocab)
 

@@ -6,6 +6,7 @@ and any other gets its scales as the exact float32 values, in a state that bitsa
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from math import gcd, prod
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,7 @@ from pydantic import Field
 
 from weightlib.checkpoint import parse_json
 from weightlib.errors import QuantError
-from weightlib.lazy.steps import Box, Operand, Result, Step
+from weightlib.lazy.steps import Box, Operand, Result, Step, reshape
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.options import mesh_of
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
@@ -151,18 +152,22 @@ def _row_scales(stored: StoredModule, state: State, width: int) -> Lazy:
     absmax, (rows, columns) = stored.require(_ABSMAX), state.shape
     batch, geometry, aligned = absmax.shape[:-1], Grid(1, width).geometry, width == state.blocksize
     if aligned:
-        absmax = absmax.reshaped((*batch, rows, columns // width))
+        absmax = reshape(absmax, (*batch, rows, columns // width))
         if not state.nested_blocksize:
             return absmax
 
-    def expand(box: Box, codes: torch.Tensor, *nested: torch.Tensor) -> torch.Tensor:
-        down = torch.arange(box[OUT].start * columns, box[OUT].stop * columns, columns, device="cpu")
-        across = torch.arange(box[IN].start, box[IN].stop, width, device="cpu")
-        blocks = (down[:, None] + across).view(-1) // state.blocksize
-        return state.scales(blocks, codes.view(-1) if aligned else codes[blocks], *nested).view(len(down), -1)
-
+    expand = partial(_expand_scales, state, width)
     operands = [Operand(absmax, geometry if aligned else ())]
     operands += [Operand(stored.require(name)) for name in _NESTED if state.nested_blocksize]
     return Step(
         "expand absmax", state.shape, operands, [Result(torch.float32, geometry)], expand, batch=batch
     ).outputs()[0]
+
+
+def _expand_scales(state: State, width: int, box: Box, codes: torch.Tensor, *nested: torch.Tensor) -> torch.Tensor:
+    columns = state.shape[IN]
+    down = torch.arange(box[OUT].start * columns, box[OUT].stop * columns, columns, device=codes.device)
+    across = torch.arange(box[IN].start, box[IN].stop, width, device=codes.device)
+    blocks = (down[:, None] + across).view(-1) // state.blocksize
+    absmax = codes.view(-1) if width == state.blocksize else codes[blocks]
+    return state.scales(blocks, absmax, *nested).view(len(down), -1)

@@ -1,6 +1,7 @@
 """What several formats need when they look at a stored module."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import torch
@@ -64,21 +65,21 @@ def group_index(name: str, group_size: int) -> Component:
         value, label = stored.require(name), stored.label(name)
         if value.dtype not in (torch.int32, torch.int64) or len(value.shape) != 1 + stored.is_stack:
             raise QuantError(f"{label} is not a vector of integers: export the model again")
-        groups = -(-value.shape[-1] // group_size)
-
-        def verify(_: Box, index: torch.Tensor) -> torch.Tensor:
-            if index.min() < 0 or index.max() >= groups:
-                raise QuantError(
-                    f"{label} names a group outside 0 to {groups - 1}: "
-                    "check that the group_size belongs to these files, and that they are not damaged"
-                )
-            return index
-
+        verify = partial(_in_range, label, -(-value.shape[-1] // group_size))
         along = elementwise(1)
         operands, results = [Operand(value, along)], [Result(value.dtype, along)]
         return Step(f"check {name}", value.shape[-1:], operands, results, verify, batch=value.shape[:-1]).outputs()[0]
 
     return Component(name, (Along(IN),), source=checked)
+
+
+def _in_range(label: str, groups: int, _: Box, index: torch.Tensor) -> torch.Tensor:
+    if index.min() < 0 or index.max() >= groups:
+        raise QuantError(
+            f"{label} names a group outside 0 to {groups - 1}: "
+            "check that the group_size belongs to these files, and that they are not damaged"
+        )
+    return index
 
 
 def scale_by_index(

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -59,6 +60,9 @@ class QuantFormat:
     #: The components keep the float weight's axis order, so they are [in, out] where the family's weights are.
     keeps_axis_order: bool = False
 
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
 
 @dataclass(frozen=True)
 class ShapedFormat(QuantFormat):
@@ -96,11 +100,7 @@ class Packed(NamedTuple):
     def dequantized(self, fallback: torch.dtype) -> Plain:
         """The float values. They round to the dtype of the scales if that is 16 bits wide, else to `fallback`."""
         components = [component for component in self.format.components if component.name in self.tensors]
-
-        def decode(box: Box, *tiles: torch.Tensor) -> torch.Tensor:
-            parts = {c.name: t if c.geometry else t.view(1, 1) for c, t in zip(components, tiles, strict=True)}
-            return self.format.decode(parts, tuple(map(len, box)))
-
+        decode = partial(_decode, self.format, {component.name: not component.geometry for component in components})
         step = Step(
             f"dequantize {self.format.name}",
             self.shape[-2:],
@@ -111,3 +111,8 @@ class Packed(NamedTuple):
         )
         halves = (t.dtype for t in self.tensors.values() if t.dtype in (torch.float16, torch.bfloat16))
         return Plain(step.outputs()[0], next(halves, fallback), self.checks)
+
+
+def _decode(found: QuantFormat, is_scalar: Mapping[str, bool], box: Box, *tiles: torch.Tensor) -> torch.Tensor:
+    parts = {name: tile.view(1, 1) if is_scalar[name] else tile for name, tile in zip(is_scalar, tiles, strict=True)}
+    return found.decode(parts, tuple(map(len, box)))

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import torch
 
-from weightlib.checkpoint import Checkpoint
+from weightlib.checkpoint import Checkpoint, StoredTensor
 from weightlib.errors import CheckpointError, DeclarationError, Problems, did_you_mean
 from weightlib.lazy.steps import check
 from weightlib.lazy.tensor import Lazy
@@ -54,6 +55,8 @@ class Names:
         self.zeros_allowed: set[str] = set()
         #: Tensors whose data went into the plan itself.
         self.read_early: set[str] = set()
+        #: The whole of each tensor that a declaration put together from its pieces.
+        self.joined: dict[str, Lazy] = {}
         self._faulty_modules: set[str] = set()
         self._hints_left = _HINTS
 
@@ -74,7 +77,14 @@ class Names:
             return appended
         return weight + component.removeprefix("weight")
 
-    def missing(self, name: str) -> CheckpointError:
+    def claim(self, name: str) -> StoredTensor:
+        """A stored tensor, which now counts as used."""
+        if name not in self.tensors:
+            raise self._missing(name)
+        self.claimed.add(name)
+        return self.tensors[name]
+
+    def _missing(self, name: str) -> CheckpointError:
         packed = (self.companion(name, part) for part in ("qweight", "weight_packed", "blocks"))
         if found := next((other for other in packed if other in self.tensors), None):
             return CheckpointError(
@@ -107,15 +117,12 @@ class Names:
                 continue
             error = CheckpointError(f"{name} in {self.checkpoint.name} is unexpected: {reason}")
             if name in self.zeros_allowed:
-                checks.append(_all_zeros(Lazy.stored(tensor), error.problems[0]))
+                checks.append(check("is zero", [Lazy.stored(tensor)], partial(_require_zeros, error.problems[0])))
             else:
                 problems.add(error)
         return checks
 
 
-def _all_zeros(value: Lazy, problem: str) -> Lazy:
-    def verify(tensor: torch.Tensor) -> None:
-        if tensor.any():
-            raise CheckpointError(problem)
-
-    return check("is zero", [value], verify)
+def _require_zeros(problem: str, tensor: torch.Tensor) -> None:
+    if tensor.any():
+        raise CheckpointError(problem)

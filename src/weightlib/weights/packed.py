@@ -1,12 +1,13 @@
 """Finds a format's components in a stored module, and checks them against their geometry."""
 
+from functools import partial
 from math import prod
 
 import torch
 
 from weightlib.errors import CheckpointError, Problems, QuantError
 from weightlib.lazy.geometry import Along, cell_shape, following
-from weightlib.lazy.steps import check
+from weightlib.lazy.steps import check, reshape
 from weightlib.lazy.tensor import Lazy, Shape, stack
 from weightlib.weights.contents import Component, Packed, QuantFormat, ShapedFormat
 from weightlib.weights.stored import StoredModule, matches
@@ -81,12 +82,12 @@ def _in_geometry(stored: StoredModule, component: Component, value: Lazy, shape:
     if value.shape == batch + cells:
         return value
     if batch and not cells and value.shape in ((), (1,)):
-        return stack([value.reshaped(())] * batch[0])
+        return stack([reshape(value, ())] * batch[0])
     own = value.shape[len(batch) :]
     is_vector = sum(isinstance(axis, Along) for axis in component.geometry) <= 1
     is_flat = len(own) <= 2 and all(size == 1 for size in own[1:]) and prod(own) == prod(cells)
     if matches(value.shape[: len(batch)], batch) and is_flat and (is_vector or component.flat):
-        return value.reshaped(batch + cells)
+        return reshape(value, batch + cells)
     raise stored.misshapen(component.name, value.shape, batch + cells)
 
 
@@ -96,12 +97,12 @@ def _check_derived(
     if value.shape != (wanted := (*batch, *expected.shape)):
         raise stored.misshapen(component.name, value.shape, wanted)
     name = stored.names.companion(stored.template, component.name)
+    return check(f"check {component.name}", [value], partial(_require_derived, name, expected), batch)
 
-    def verify(tensor: torch.Tensor) -> None:
-        if not torch.equal(tensor.to(expected.dtype), expected):
-            raise CheckpointError(
-                f"{name} does not hold what the config implies: "
-                "check that the quantization_config, and its act-order setting above all, belongs to these files"
-            )
 
-    return check(f"check {component.name}", [value], verify, batch)
+def _require_derived(name: str, expected: torch.Tensor, tensor: torch.Tensor) -> None:
+    if not torch.equal(tensor.to(expected.dtype), expected):
+        raise CheckpointError(
+            f"{name} does not hold what the config implies: "
+            "check that the quantization_config, and its act-order setting above all, belongs to these files"
+        )

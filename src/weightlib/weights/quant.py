@@ -1,5 +1,6 @@
 """The root of the quantized variants, and the config that selects one."""
 
+import copyreg
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.errors import ConfigError, DeclarationError, QuantError, did_you_mean
 from weightlib.registry import registered
-from weightlib.weights.contents import Packed, Plain, QuantFormat, is_ordinary_float
+from weightlib.weights.contents import Packed, Plain, QuantFormat, ShapedFormat, is_ordinary_float
 from weightlib.weights.module import Leaf, Selector, Variant
 from weightlib.weights.packed import read_packed
 from weightlib.weights.stored import StoredModule
@@ -195,6 +196,15 @@ def restore_format(name: str, params: Mapping[str, Any]) -> QuantFormat:
     raise QuantError(
         f"the format {name!r} cannot be rebuilt from its parameters: install its plugin, which must define `restore`"
     )
+
+
+def _by_name_and_params(found: QuantFormat) -> tuple[Any, ...]:
+    return restore_format, (found.name, dict(found.params))
+
+
+# A plugin's `decode` may be a closure, so a format is pickled as pre-sharded files keep it.
+copyreg.pickle(QuantFormat, _by_name_and_params)
+copyreg.pickle(ShapedFormat, _by_name_and_params)
 
 
 def is_quantized(weight: Leaf) -> bool:

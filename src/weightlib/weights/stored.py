@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
 from weightlib.checkpoint import StoredTensor
 from weightlib.errors import CheckpointError, WeightlibError
 from weightlib.lazy.geometry import elementwise
-from weightlib.lazy.sources import sources
 from weightlib.lazy.steps import Box, Operand, Result, Step
-from weightlib.lazy.tensor import Lazy, Shape, Stack, concat
+from weightlib.lazy.storage import Pieces
+from weightlib.lazy.tensor import Lazy, Shape, concat
 from weightlib.options import LoadConfig
 from weightlib.runtime.executor import stored_bytes
 from weightlib.splits import Dim, Experts, Heads
@@ -87,27 +87,25 @@ class StoredModule:
         first = found[0]
         if len(names) == 1:
             return self._single(names[0]).unsqueeze(0)
-        if first is None or self.names.checkpoint.pieces:
+        if first is None or isinstance(first.storage, Pieces):
             raise UnevenExperts
         dtype, shape = first.dtype, first.shape
         alike = [t for t in found if t is not None and t.shape == shape and t.dtype is dtype]
         if len(alike) != len(names):
             raise UnevenExperts
         self.names.claimed.update(names)
-        return Lazy.whole(Stack(alike), (len(names), *shape), dtype)
+        return Lazy.stacked(alike)
 
     def pieces(self) -> list[Lazy]:
         """The weight's piece in each file that has one."""
-        name = self.label()
-        if name not in self.names.checkpoint.pieces:
-            return [self._single(name)]
-        self.names.claimed.add(name)
-        return [Lazy.stored(piece) for piece in self.names.checkpoint.pieces[name]]
+        tensor = self.names.claim(self.label())
+        return list(map(Lazy.stored, tensor.storage.tensors if isinstance(tensor.storage, Pieces) else [tensor]))
 
     def read_now(self, component: str) -> bytes:
         """A component's data, for a format that keeps its own description in a small tensor."""
-        self.names.read_early.update(self.own_names(component))
-        return b"".join(map(stored_bytes, sources(self.require(component))))
+        names = self.own_names(component)
+        self.names.read_early.update(names)
+        return b"".join(stored_bytes(self.names.claim(name)) for name in names)
 
     def allow_zeros(self, component: str) -> None:
         """Accept this tensor even if no declaration uses it, provided that it is all zeros."""
@@ -146,19 +144,11 @@ class StoredModule:
         return [f"{before}{expert}{after}" for expert in self.experts]
 
     def _single(self, name: str) -> Lazy:
-        if name not in self.names.tensors:
-            raise self.names.missing(name)
-        self.names.claimed.add(name)
-        pieces = self.names.checkpoint.pieces.get(name)
-        if pieces is None:
-            return Lazy.stored(self.names.tensors[name])
-        if not self.info.in_pieces:
-            files = " and ".join(str(getattr(piece.storage, "name", "memory")) for piece in pieces)
-            raise CheckpointError(
-                f"{name} is a duplicate: it is in {files}, and no index says which to use. "
-                "Remove the stale file, or pass the wanted file or index as the source"
-            )
-        return self._joined(name, [Lazy.stored(piece) for piece in pieces])
+        tensor = self.names.claim(name)
+        if not (self.info.in_pieces and isinstance(tensor.storage, Pieces)):
+            return Lazy.stored(tensor)
+        self.names.joined[name] = self._joined(name, [Lazy.stored(piece) for piece in tensor.storage.tensors])
+        return self.names.joined[name]
 
     def _joined(self, name: str, pieces: list[Lazy]) -> Lazy:
         """Equal pieces can make up the declared shape in only one way, so this is no guess."""
@@ -200,15 +190,18 @@ def all_equal(values: Sequence[Lazy], problem: str, error: type[WeightlibError] 
         return first
     if any(value.shape != first.shape or value.dtype != first.dtype for value in values):
         raise error(problem)
-
-    def compare(_: Box, tensor: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
-        if not all(same_bits(tensor, other) for other in others):
-            raise error(problem)
-        return tensor
-
     geometry = elementwise(len(first.shape))
     operands = [Operand(value, geometry) for value in values]
+    compare = partial(_first_if_equal, error, problem)
     return Step("compare", first.shape, operands, [Result(first.dtype, geometry)], compare).outputs()[0]
+
+
+def _first_if_equal(
+    error: type[WeightlibError], problem: str, _: Box, tensor: torch.Tensor, *others: torch.Tensor
+) -> torch.Tensor:
+    if not all(same_bits(tensor, other) for other in others):
+        raise error(problem)
+    return tensor
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
