@@ -1,14 +1,22 @@
 """The errors that input can cause, and a way to report many of them at once."""
 
 import difflib
+import errno
 import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _LISTED_PROBLEMS = 40
 #: A config may claim millions of tensors, so the search for problems stops here.
 _MOST_PROBLEMS = 2000
 _HINT_CANDIDATES = 2000
+NO_THREAD = "cannot start a thread. Raise the limit on processes (`ulimit -u`, pids.max) or on memory"
+#: What torch's allocators, C++, oneDNN and the dynamic loader say, in errors of no class of their own.
+_OUT_OF_MEMORY = (
+    *("can't allocate memory", "out of memory", "bad_alloc"),
+    *("could not create a primitive", "failed to map segment"),
+)
 
 
 class WeightlibError(Exception):
@@ -55,7 +63,7 @@ class AdapterError(WeightlibError):
 
 
 class DeviceError(WeightlibError):
-    """The target device is unavailable or out of memory."""
+    """The target device is unavailable, or the process is out of memory or threads."""
 
 
 class ReadError(WeightlibError):
@@ -112,6 +120,27 @@ class Problems:
         """Raise everything recorded as one error, of the first problem's class."""
         if self._kinds:
             raise next(iter(self._kinds.values()))(*self._kinds)
+
+
+@contextmanager
+def at_resource_limits() -> Iterator[None]:
+    """Name the limit that the process has reached, whichever library was first to notice. Also a decorator."""
+    try:
+        yield
+    except RecursionError as error:
+        raise DeviceError("Python's recursion limit was reached. Raise it with sys.setrecursionlimit") from error
+    except (MemoryError, OSError, RuntimeError, ImportError) as error:
+        code, text = getattr(error, "errno", None), str(error).partition("\n")[0]
+        if isinstance(error, MemoryError) or code == errno.ENOMEM or any(words in text for words in _OUT_OF_MEMORY):
+            raise DeviceError(
+                f"out of memory ({text[:200] or type(error).__name__}). "
+                "Raise the limit on memory, or use more ranks or a smaller dtype"
+            ) from error
+        if code in (errno.EMFILE, errno.ENFILE):
+            raise ReadError("too many files are open. Raise the limit (`ulimit -n`)") from error
+        if text == "can't start new thread":
+            raise DeviceError(NO_THREAD) from error
+        raise
 
 
 def public_kind(error: WeightlibError) -> str:

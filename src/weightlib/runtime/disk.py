@@ -6,6 +6,7 @@ Each may decline, for any reason. The plain read that follows then succeeds or r
 import contextlib
 import ctypes
 import os
+import random
 import threading
 from collections.abc import Iterator
 
@@ -22,6 +23,9 @@ BLOCK = 4096
 _READAHEAD = 1 << 20
 #: The kernel cuts advice short at the disk's readahead size, which is at least this by default.
 _ADVICE_BYTES = 128 << 10
+#: The page cache holds a file in pieces of up to a huge page, and the last may overhang its end.
+_PAST_END = 4 << 20
+_random = random.SystemRandom()  # The caller's seeded generator is left alone.
 
 
 def open_storage(storage: Storage) -> Handle:
@@ -36,8 +40,9 @@ def open_storage(storage: Storage) -> Handle:
 class DiskFile(Handle):
     def __init__(self, handle: LocalHandle, size: int) -> None:
         self._handle, self._size = handle, size
-        # Only ever asked about, never read.
-        self._probe = linux.map_file(handle.fd, 0, size)
+        # Only ever asked about, never read. It reaches far past the file's end, where nothing can be cached.
+        self._probe = linux.map_file(handle.fd, 0, size + _PAST_END)
+        self._probe_lies = self._probe is not None and linux.is_resident(self._probe + size + _PAST_END - 1)
         self._lock = threading.Lock()
         self._direct_fd: int | None = None
         self._refuses_direct = False
@@ -50,6 +55,10 @@ class DiskFile(Handle):
         if self._probe is None:
             return True
         first, step = self._probe + offset, nbytes // samples
+        if self._probe_lies:
+            # Asking this way caches the page, so the same one must not be asked about next time.
+            places = (offset + n * step + _random.randrange(step + 1) for n in range(samples))
+            return not any(linux.read_needs_disk(self._handle.fd, place) for place in places)
         return all(linux.is_resident(first + n * step + step // 2) for n in range(samples))
 
     def prefetch(self, offset: int, nbytes: int) -> None:
@@ -100,7 +109,7 @@ class DiskFile(Handle):
 
     def close(self) -> None:
         if self._probe is not None:
-            linux.unmap(self._probe, self._size)
+            linux.unmap(self._probe, self._size + _PAST_END)
         if self._direct_fd is not None:
             os.close(self._direct_fd)
         self._probe = self._direct_fd = None

@@ -11,7 +11,7 @@ from weightlib.lazy.tensor import Lazy
 from weightlib.lazy.views import row_major, strides_of
 from weightlib.runtime import staging
 from weightlib.runtime.batches import batched
-from weightlib.runtime.memory import allocate, bytes_of, expect_temporaries
+from weightlib.runtime.memory import allocate, bytes_of
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.routing import Router
@@ -93,12 +93,12 @@ class Executor:
                     bar(task.nbytes)
 
             slight, usual, hungry = _by_weight(tasks, reader)
-            if hungry or any(task.scratch_bytes for task in usual):
-                expect_temporaries(SCRATCH_BYTES // 2)
-            run_in_threads(work, usual, reader.threads, for_one=slight)
+            most = max((task.scratch_bytes for task in usual), default=0)
+            run_in_threads(work, usual, reader.threads, for_one=slight, scratch=most)
             if hungry:
-                typical = sorted(task.scratch_bytes for task in hungry)[len(hungry) // 2]
-                run_in_threads(work, hungry, min(max(SCRATCH_BYTES // typical, 1), _HUNGRY_THREADS))
+                needs = sorted(task.scratch_bytes for task in hungry)
+                threads = min(max(SCRATCH_BYTES // needs[len(needs) // 2], 1), _HUNGRY_THREADS)
+                run_in_threads(work, hungry, threads, scratch=needs[-1])
 
 
 def _by_weight(tasks: Sequence[Task], reader: Reader) -> tuple[list[Task], list[Task], list[Task]]:

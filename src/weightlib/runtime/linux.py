@@ -1,5 +1,6 @@
 """The Linux calls that Python does not offer. Each releases the GIL, and reports failure by its result."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -31,6 +32,8 @@ _LOCAL_FILESYSTEMS = {
 }
 
 if AVAILABLE:
+    import resource
+
     _libc = ctypes.CDLL(None)
     _int, _word = ctypes.c_int, ctypes.c_size_t
     _libc.fstatfs.argtypes = [_int, ctypes.c_void_p]
@@ -64,6 +67,14 @@ def is_resident(address: int) -> bool:
     answer = ctypes.c_ubyte(1)
     _mincore(address - address % PAGE, 1, ctypes.byref(answer))
     return bool(answer.value & 1)
+
+
+def read_needs_disk(fd: int, offset: int) -> bool:
+    """Read one byte, and tell from this thread's count of blocks whether it had to be fetched."""
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_inblock
+    with contextlib.suppress(OSError):
+        os.pread(fd, 1, offset)
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock > before
 
 
 def gather(sources: NDArray[np.int64], length: int, destination: int) -> bool:

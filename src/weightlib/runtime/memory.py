@@ -34,20 +34,16 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
     try:
         if nbytes < _SMALL or device.type != "cpu" or sys.platform != "linux":
             return torch.empty(shape, dtype=dtype, device=device)
-        memory = _huge_pages(nbytes) if nbytes >= _LARGE else _slabs.take(nbytes)
+        memory = memoryview(_map(nbytes)) if nbytes >= _LARGE else _slabs.take(nbytes)
         return torch.frombuffer(memory, dtype=dtype).resize_(shape)
-    except (OSError, torch.OutOfMemoryError) as error:
+    except (OSError, MemoryError, RuntimeError) as error:
+        # On the CPU, torch's allocator fails with a plain RuntimeError.
+        if device.type != "cpu" and not isinstance(error, torch.OutOfMemoryError):
+            raise
         raise DeviceError(
             f"out of memory on {device} while allocating {nbytes:,} bytes: use more ranks or a smaller dtype"
+            + ". If memory is free, raise `ulimit -v` or vm.max_map_count" * (device.type == "cpu")
         ) from error
-
-
-def expect_temporaries(nbytes: int) -> None:
-    """Have malloc reuse blocks up to this size, where it would map and fault in new pages for each.
-
-    glibc does so for anything smaller than the largest block that it has seen freed.
-    """
-    torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -59,7 +55,7 @@ class Scratch:
     """A page-aligned buffer, as bytes, as an address or as a tensor. Freeing it returns it to the system."""
 
     def __init__(self, nbytes: int) -> None:
-        self.memory = _huge_pages(nbytes) if sys.platform == "linux" else memoryview(mmap.mmap(-1, nbytes))
+        self.memory = _aligned(nbytes) if sys.platform == "linux" else memoryview(mmap.mmap(-1, nbytes))
         self.bytes = torch.frombuffer(self.memory, dtype=torch.uint8)
         self.address = self.bytes.data_ptr()
 
@@ -68,14 +64,14 @@ class _Slabs(threading.local):
     """Lets mid-sized tensors share huge pages. Each gives its own pages back when it is freed."""
 
     _slab: "weakref.ref[mmap.mmap] | None" = None
-    _next = _end = 0
+    _next = 0
 
     def take(self, nbytes: int) -> memoryview:
         padded = nbytes + -nbytes % mmap.PAGESIZE
         slab = self._slab() if self._slab else None
-        if slab is None or self._next + padded > self._end:
-            slab, self._next = _map(_SLAB)
-            self._slab, self._end = weakref.ref(slab), self._next + _SLAB
+        if slab is None or self._next + padded > _SLAB:
+            slab = _map(_SLAB)
+            self._slab, self._next = weakref.ref(slab), 0
         start, self._next = self._next, self._next + padded
         memory = memoryview(slab)[start : start + nbytes]
         # Not at exit, when the tensor may still be in use.
@@ -86,18 +82,22 @@ class _Slabs(threading.local):
 _slabs = _Slabs()
 
 
-def _huge_pages(nbytes: int) -> memoryview:
-    region, start = _map(nbytes)
-    return memoryview(region)[start : start + nbytes]
+def _map(nbytes: int) -> mmap.mmap:
+    """Advised as a whole and not padded, so that Linux joins it to its neighbours.
+
+    They then share the huge pages at their edges, and count as one towards vm.max_map_count.
+    """
+    region = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    _advise(region, "MADV_HUGEPAGE", 0, nbytes)
+    return region
 
 
-def _map(nbytes: int) -> tuple[mmap.mmap, int]:
-    """A mapping, and where in it `nbytes` start on the edge of a huge page."""
+def _aligned(nbytes: int) -> memoryview:
+    """Memory that starts on a huge page. Its tail stays on small pages, so nothing is held beyond it."""
     region = mmap.mmap(-1, nbytes + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(region)) % _HUGE_PAGE
-    # The tail stays on small pages, so nothing is held beyond it.
     _advise(region, "MADV_HUGEPAGE", start, nbytes - nbytes % _HUGE_PAGE)
-    return region, start
+    return memoryview(region)[start : start + nbytes]
 
 
 def _advise(region: mmap.mmap, advice: str, start: int, nbytes: int) -> None:

@@ -1,59 +1,33 @@
-"""A pool of threads that leaves nothing running, whatever ends it."""
+"""The threads that compute and write tensors."""
 
 import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from itertools import chain
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
+
+from weightlib.runtime.heap import room_for_temporaries
+from weightlib.threads import run_in_pool
 
 Item = TypeVar("Item")
 
 
 def run_in_threads(
-    work: Callable[[Item], None], items: Sequence[Item], threads: int, for_one: Sequence[Item] = ()
+    work: Callable[[Item], None], items: Sequence[Item], threads: int, for_one: Sequence[Item] = (), scratch: int = 0
 ) -> None:
-    """Start `work` on the items in order. One of the threads does all of `for_one` first.
+    """`run_in_pool`, for work that calls torch and needs about `scratch` bytes of temporaries for an item."""
+    run_in_pool(work, items, threads, for_one, partial(_as_worker, scratch))
 
-    The first error, or Ctrl-C, stops the rest and is raised.
-    """
-    remaining = iter(items)
-    errors: list[BaseException] = []
 
-    def worker(own: Sequence[Item], finished: threading.Event) -> None:
-        try:
-            _use_one_core()
-            # Inference mode may write to any tensor: parameters and inference tensors too.
-            with torch.inference_mode():
-                for item in chain(own, remaining):
-                    if errors:
-                        break
-                    work(item)
-        except BaseException as error:
-            errors.append(error)
-        finally:
-            finished.set()
-
-    pool: list[tuple[threading.Thread, threading.Event]] = []
-    try:
-        for others in reversed(range(min(threads, len(items) + bool(for_one)))):
-            own, finished = () if others else for_one, threading.Event()
-            pool.append((threading.Thread(target=worker, args=(own, finished), name="weightlib"), finished))
-            pool[-1][0].start()
-        # An interrupted Thread.join would mark its thread as stopped while it still writes.
-        for _, finished in pool:
-            finished.wait()
-    except BaseException as error:
-        errors.insert(0, error)
-    for thread, _ in pool:
-        if thread.ident is not None:
-            thread.join()
-    if errors:
-        del errors[1:]
-        raise errors.pop()
+@contextlib.contextmanager
+def _as_worker(scratch: int) -> Iterator[None]:
+    _use_one_core()
+    # Inference mode may write to any tensor: parameters and inference tensors too.
+    with room_for_temporaries(scratch), torch.inference_mode():
+        yield
 
 
 class Budget:
