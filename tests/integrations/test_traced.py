@@ -26,8 +26,7 @@ def test_an_adapter_is_merged_into_the_share(adapter, dtype):
     merged = wl.load(sample("base-llama"), lora=sample(adapter))
     engine = engine_for(merged, dtype=dtype)
     report = assert_traces_exactly(engine, sample("base-llama"), merged, lora=sample(adapter))
-    # Another dtype than the stored one rounds twice, which only real tensors reproduce.
-    assert bool(report.fallbacks) == (dtype != merged["lm_head.weight"].dtype)
+    assert not report.fallbacks
 
 
 def test_packed_weights_are_dequantized_into_the_share():

@@ -12,8 +12,9 @@ from torch import nn
 
 from tests.integrations.engines import Engine, assert_traces_exactly, blank
 from tests.support.tiny import save
-from weightlib import DeclarationError, ReadError
+from weightlib import CheckpointError, DeclarationError, ReadError
 from weightlib.integrations import load_traced
+from weightlib.runtime.executor import Executor
 
 _random = torch.Generator().manual_seed(0)
 TENSORS = {
@@ -53,6 +54,8 @@ TRACEABLE = {
     "regrouped, then cut": lambda w: w["a"].view(4, 3, 2, 6).transpose(0, 1).reshape(24, 6)[12:16],
     "cloned twice": lambda w: w["a"].t().contiguous()[2:].t().clone()[:5],
     "cast": lambda w: w["a"].to("cpu", torch.bfloat16)[:12],
+    "cast twice": lambda w: w["a"].half()[4:].bfloat16().float()[:12],
+    "scalar cast twice": lambda w: w["scale"].half().double(),
     "reinterpreted": lambda w: w["bytes"].view(torch.int8)[:12],
     "as a parameter": lambda w: nn.Parameter(w["a"], requires_grad=False).data[:2],
 }
@@ -168,6 +171,24 @@ def parameter_replaced(e, w):
     e.register_buffer("kept", w["b"].t())
 
 
+def summed(e, w):
+    total = w["bytes"][::2].sum()
+    w["bytes"].zero_()
+    e.p.copy_(w["a"] + total)
+    e.p[0].copy_(w["bytes"].sum())
+
+
+def indexed_by_a_parameter(e, w):
+    e.p.copy_(w["bytes"])
+    e.p[0].copy_(w["a"].narrow(0, e.p[2, 2].long() % 24, 1)[0])
+
+
+def read_back_in_another_thread(e, w):
+    e.p.copy_(w["a"])
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(e.p.data.neg_).result()
+
+
 def in_another_thread(e, w):
     e.p.copy_(w["a"])
     thread = threading.Thread(target=lambda: e.p[:12].copy_(w["b"][12:]).add_(e.p[12:]))
@@ -179,7 +200,7 @@ LOADERS = [
     *(overlapping, zeroed_between, read_back, read_back_raw, array_taken_earlier, branches_on_data),
     *(branches_on_device, source_changed_after_copy, source_overwritten, through_a_buffer, rounded_twice),
     *(rounded_then_widened, bits_as_numbers, wider_elements, broadcast, data_replaced, parameter_replaced),
-    in_another_thread,
+    *(summed, indexed_by_a_parameter, read_back_in_another_thread, in_another_thread),
 ]
 
 
@@ -187,7 +208,7 @@ LOADERS = [
 @pytest.mark.parametrize("trace", [True, False])
 def test_order_aliasing_and_values_are_kept(folder, loader, trace):
     engine = Engine(loader, p=blank(24, 6))
-    assert_traces_exactly(engine, folder, TENSORS, trace=trace, allow_unfilled=["p"] * (loader is in_another_thread))
+    assert_traces_exactly(engine, folder, TENSORS, trace=trace)
     assert {type(tensor) for tensor in engine.state_dict().values()} == {torch.Tensor}
 
 
@@ -205,13 +226,65 @@ def test_a_tensor_that_outlives_the_load_still_works(folder):
 
 
 def test_data_replaced_where_it_cannot_be_seen_is_refused(folder):
-    def loader(e, w):
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(setattr, e.p, "data", w["a"]).result()
+    with earlier_thread() as run, pytest.raises(DeclarationError, match=r"Engine\.p\.data .* trace=False"):
+        load_traced(Engine(lambda e, w: run(setattr, e.p, "data", w["a"]), p=blank(24, 6)), folder)
 
-    engine = Engine(loader, p=blank(24, 6))
-    with pytest.raises(DeclarationError, match=r"Engine\.p\.data .* trace=False"):
-        load_traced(engine, folder)
+
+@contextlib.contextmanager
+def earlier_thread():
+    """Gives a function that makes a call in a thread which is older than the load, and so is not followed."""
+    with ThreadPoolExecutor(1) as pool:
+        submit = pool.submit
+        submit(int).result()
+        yield lambda *call: submit(*call).result()
+
+
+def test_a_thread_that_is_not_followed_still_reads_only_its_part(folder):
+    with earlier_thread() as run:
+        engine = Engine(lambda e, w: run(lambda: e.p.copy_(w["a"][:3])), p=blank(3, 6))
+        assert assert_traces_exactly(engine, folder, TENSORS).bytes_read == engine.p.nbytes
+
+
+@pytest.mark.parametrize("trace", [True, False])
+@pytest.mark.parametrize("pool_is_older", [True, False])
+def test_real_tensors_written_by_a_pool_count(folder, trace, pool_is_older):
+    with ThreadPoolExecutor(2) as pool:
+        if pool_is_older:
+            pool.submit(int).result()
+
+        def loader(e, w):
+            pool.submit(e.p.data[:48].copy_, torch.cat([w["a"], w["b"]])).result()
+
+        assert_traces_exactly(Engine(loader, p=blank(48, 6)), folder, TENSORS, trace=trace)
+        with pytest.raises(CheckpointError, match="only 50% of p"):
+            load_traced(Engine(loader, p=blank(96, 6)), folder, trace=trace)
+        assert pool.submit(torch._C._len_torch_dispatch_stack).result() == 0
+    assert ThreadPoolExecutor.submit.__name__ == "submit" and threading.Thread.start.__name__ == "start"
+
+
+def test_copies_in_a_pool_are_read_together(folder, monkeypatch):
+    def loader(e, w):
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda row: e.p[row].copy_(w["a"][23 - row]), range(24)))
+
+    batches, fill = [], Executor.fill
+    monkeypatch.setattr(Executor, "fill", lambda e, fills: batches.append(len(fills)) or fill(e, fills))
+    assert_traces_exactly(Engine(loader, p=blank(24, 6)), folder, TENSORS)
+    assert [size for size in batches if size] == [24]
+
+
+def test_touching_a_tensor_s_pages_reads_nothing(folder):
+    """vLLM does this on integrated GPUs."""
+
+    def loader(e, w):
+        flat = w["a"][12:].reshape(-1).view(torch.uint8)
+        flat[::64].sum()
+        flat[-1:].sum()
+        e.p.copy_(w["a"][12:])
+
+    engine = Engine(loader, p=blank(12, 6))
+    report = assert_traces_exactly(engine, folder, TENSORS)
+    assert not report.fallbacks and report.bytes_read == engine.p.nbytes
 
 
 @pytest.mark.parametrize("change", [lambda t: t.resize_(3), lambda t: setattr(t, "data", blank(3))])

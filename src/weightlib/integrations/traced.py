@@ -12,12 +12,14 @@ from torch import nn
 
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.checkpoint.patterns import matches
+from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError, ConfigError, DeclarationError, WeightlibError
 from weightlib.integrations.iterator import stream
 from weightlib.integrations.offer import Item, Offer, make_offer
+from weightlib.integrations.tracing.layout import is_dense
 from weightlib.integrations.tracing.placeholder import Placeholder, lacks_memory
 from weightlib.integrations.tracing.tracer import Tracer
-from weightlib.integrations.tracing.writes import is_dense
+from weightlib.integrations.tracing.writes import Writes
 from weightlib.options import LoadConfig, resolve_options
 from weightlib.planner.model import plan_model
 from weightlib.runtime.executor import Executor
@@ -91,7 +93,7 @@ def run_engine(
     """Hand the engine the offers, as one stream."""
     started = time.perf_counter()
     executor = Executor(config.reader)
-    tracer = Tracer([*module.parameters(), *module.buffers()], executor)
+    tracer = Tracer(Writes([*module.parameters(), *module.buffers()], executor), executor)
     items = (item for offer in offers for item in offer.items(executor))
     pairs = _placeholders(items, tracer) if trace else stream(items, executor, config.device)
     offered: list[str] = []
@@ -102,7 +104,7 @@ def run_engine(
             yield name, tensor
 
     try:
-        with torch.no_grad(), tracer.watching():
+        with collector_paused(), torch.no_grad(), tracer.watching():
             loaded = load_weights(handed())
     except (WeightlibError, torch.OutOfMemoryError):
         raise
@@ -147,7 +149,7 @@ def _placeholders(items: Iterable[Item], tracer: Tracer) -> Iterator[tuple[str, 
 
 def _gaps(module: nn.Module, tracer: Tracer, loaded: Collection[object] | None) -> Iterator[Gap]:
     for name, parameter in module.named_parameters():
-        written = tracer.writes.bytes_written(parameter)
+        written = None if parameter.is_meta else tracer.writes.bytes_written(parameter)
         if written is None:
             # New memory counts as filled. Of a subclass that wraps its memory, only the engine can tell.
             if parameter.is_meta or not (is_dense(parameter) or loaded is None or name in loaded):

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from weightlib.errors import DeclarationError
+from weightlib.integrations.tracing.layout import Layout, is_dense
 from weightlib.integrations.tracing.unread import Unread
-from weightlib.integrations.tracing.writes import is_dense
 
 if TYPE_CHECKING:
     from weightlib.integrations.tracing.tracer import Tracer
@@ -28,9 +29,10 @@ RAW_ACCESS = (
     "tolist",
     "untyped_storage",
 )
+_make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Backing:
     """The storage that a placeholder shares with its views."""
 
@@ -38,6 +40,7 @@ class Backing:
     #: The stored tensor that it comes from.
     name: str
     unread: Unread
+    nbytes: int
     device: torch.device
     #: Set once the values were needed. From then on it counts instead of `unread`, as it may be changed.
     real: torch.Tensor | None = None
@@ -46,28 +49,43 @@ class Backing:
 class Placeholder(torch.Tensor):
     """A meta tensor that names a real device, so that an engine takes the branches it takes for real data."""
 
-    meta: torch.Tensor
+    place: Layout
     backing: Backing
 
-    @staticmethod
-    def __new__(cls: type["Placeholder"], meta: torch.Tensor, backing: Backing) -> "Placeholder":
-        self: Placeholder = torch.Tensor._make_wrapper_subclass(
-            cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=backing.device
-        )
-        self.meta, self.backing = meta, backing
-        # Native code that takes the address must fail, not follow a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(self)
-        return self
+    @property
+    def meta(self) -> torch.Tensor:
+        """A new meta tensor of the same layout."""
+        return self.place.meta(self.backing.nbytes)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """Reached only where the tracer's mode is not active: in another thread, or after the load."""
+        """Reached only where the tracer's modes are not active: after the load, or in a thread that escaped them."""
         kwargs = kwargs or {}
         tracer = next(t for t in tensors_in(args, kwargs) if isinstance(t, Placeholder)).backing.tracer
         tracer.finish()
         return tracer.dispatch(func, args, kwargs)
+
+
+def make_placeholder(place: Layout, backing: Backing) -> Placeholder:
+    shape, strides, offset, dtype = place
+    made: Placeholder = _make_wrapper(Placeholder, shape, strides, offset, None, dtype, torch.strided, backing.device)
+    made.place, made.backing = place, backing
+    # Native code that takes the address must fail, not follow a null pointer.
+    torch._C._set_throw_on_mutable_data_ptr(made)
+    return made
+
+
+def placeholders_for(views: Any, backing: Backing) -> Any:
+    """`views` is a layout, or a list or tuple of them."""
+    if type(views) is Layout:
+        return make_placeholder(views, backing)
+    return type(views)([make_placeholder(view, backing) for view in views])
+
+
+def layouts_of(views: Any) -> Any:
+    return Layout.of(views) if isinstance(views, torch.Tensor) else type(views)(map(Layout.of, views))
 
 
 def tensors_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
@@ -87,6 +105,13 @@ def lacks_memory(tensor: torch.Tensor) -> bool:
         return is_dense(tensor) and tensor.numel() > 0 and not tensor.data_ptr()
     except RuntimeError:
         return True
+
+
+def other_memory(tensor: Placeholder) -> DeclarationError:
+    return DeclarationError(
+        f"the engine gives the loaded tensor {tensor.backing.name} other memory, which cannot be traced. "
+        "Load with trace=False"
+    )
 
 
 def _on_real_tensor(method: str) -> Callable[..., Any]:

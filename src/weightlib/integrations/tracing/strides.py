@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-import torch
-
-from weightlib.lazy.tensor import Lazy, Shape
+from weightlib.integrations.tracing.layout import Layout
+from weightlib.lazy.tensor import Shape
 from weightlib.lazy.views import row_major
-from weightlib.runtime.tasks import Fill
-from weightlib.splits import Run, Selection
+from weightlib.splits import Run
 
 #: Beyond this many pieces, reading a tensor whole is quicker.
-_MOST_FILLS = 1024
+_MOST_PIECES = 1024
 
 
 class Axis(NamedTuple):
@@ -32,12 +30,20 @@ class Window(NamedTuple):
 
     offset: int
     #: Outermost in the source first, with no axis of size 1 and no two that could be one.
-    axes: list[Axis]
+    axes: tuple[Axis, ...]
 
     @classmethod
-    def between(cls, source: torch.Tensor, target: torch.Tensor) -> "Window":
-        axes = map(Axis, source.stride(), target.stride(), source.shape)
-        return cls(int(source.storage_offset()), _joined(list(axes)))
+    def between(cls, source: Layout, target_strides: Shape) -> "Window":
+        return cls(source.offset, _joined(list(map(Axis, source.strides, target_strides, source.shape))))
+
+
+class Piece(NamedTuple):
+    """A part of a copy: the indices that it takes, and where they go, counting from the target's first element."""
+
+    shape: Shape
+    runs: tuple[Run, ...]
+    target_offset: int
+    target_strides: Shape
 
 
 class _Placed(NamedTuple):
@@ -59,23 +65,23 @@ def through(window: Window, relayout: Window) -> Window | None:
     return Window(offset, _joined(axes))
 
 
-def fills_from(value: Lazy, window: Window, target: torch.Tensor) -> list[Fill] | None:
-    """The writes of `window`, on `value` laid out row-major, into `target`."""
-    located = _locate(window, value.shape)
+def pieces_of(window: Window, shape: Shape) -> list[Piece] | None:
+    """`window` is on a tensor of `shape`, laid out row-major."""
+    located = _locate(window, shape)
     if located is None:
         return None
     choices = [_runs(start, inside) for start, inside in located]
-    if prod(map(len, choices)) > _MOST_FILLS:
+    if prod(map(len, choices)) > _MOST_PIECES:
         return None
-    fills = []
-    for chosen in itertools.product(*choices):
-        part, offset = value, int(target.storage_offset())
-        for position, placed in enumerate(chosen):
-            part = part.take(position, Selection((placed.run,)))
-            offset += placed.target_offset
-        strides = [placed.target_stride for placed in chosen]
-        fills.append((part.to(target.dtype), target.as_strided(part.shape, strides, offset)))
-    return fills
+    return [
+        Piece(
+            tuple(placed.run.size for placed in chosen),
+            tuple(placed.run for placed in chosen),
+            sum(placed.target_offset for placed in chosen),
+            tuple(placed.target_stride for placed in chosen),
+        )
+        for chosen in itertools.product(*choices)
+    ]
 
 
 def _runs(start: int, axes: list[Axis], target_offset: int = 0) -> list[_Placed]:
@@ -121,7 +127,7 @@ def _locate(window: Window, shape: Shape) -> list[tuple[int, list[Axis]]] | None
     return located
 
 
-def _joined(axes: Sequence[Axis]) -> list[Axis]:
+def _joined(axes: Sequence[Axis]) -> tuple[Axis, ...]:
     joined: list[Axis] = []
     for axis in sorted(axes, reverse=True):
         if axis.size == 1:
@@ -129,4 +135,4 @@ def _joined(axes: Sequence[Axis]) -> list[Axis]:
         if joined and joined[-1][:2] == (axis.source_stride * axis.size, axis.target_stride * axis.size):
             axis = axis._replace(size=axis.size * joined.pop().size)
         joined.append(axis)
-    return joined
+    return tuple(joined)

@@ -3,32 +3,21 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from math import prod
+from concurrent.futures import Future, ThreadPoolExecutor
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from weightlib.lazy.tensor import Shape
+from weightlib.integrations.tracing.layout import Layout, span_of, storage_key, strided_parts
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.tasks import Fill
 
+#: Waiting writes are started in the background once there are this many, or this many bytes of them.
+BATCH_WRITES, BATCH_BYTES = 2048, 256 << 20
 
-class _Region(NamedTuple):
-    """A tensor's place in its storage. `start` and `stop` are in bytes, and include the gaps."""
-
-    start: int
-    stop: int
-    shape: Shape
-    strides: Shape
-    itemsize: int
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor) -> "_Region":
-        shape, strides, itemsize = tuple(tensor.shape), tensor.stride(), tensor.itemsize
-        start = int(tensor.storage_offset()) * itemsize
-        last = sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
-        return cls(start, start if 0 in shape else start + (last + 1) * itemsize, shape, strides, itemsize)
+_START, _STOP = attrgetter("start"), attrgetter("stop")
 
 
 class _Waiting(NamedTuple):
@@ -45,86 +34,149 @@ class _Memory:
     def __init__(self, storage: torch.UntypedStorage) -> None:
         # Lets the engine free a parameter that it replaces, yet keeps its identity from being reused.
         self._identity = StorageWeakRef(storage)
-        self.written: set[_Region] = set()
+        self.written: set[Layout] = set()
         self.may_wait = True
-        #: Disjoint, in order.
-        self.waiting: list[_Waiting] = []
-
-    def overlapping(self, region: _Region) -> slice:
-        first = bisect_right(self.waiting, region.start, key=lambda found: found.stop)
-        return slice(first, bisect_left(self.waiting, region.stop, first, key=lambda found: found.start))
 
 
 class Writes:
-    """Puts off writes to some tensors, so that they are read together, in file order and in parallel."""
+    """Puts off writes to some tensors, so that they are read together, in file order and in parallel.
 
-    def __init__(self, tensors: Iterable[torch.Tensor], executor: Executor) -> None:
-        self._executor = executor
-        self._memories = {key: _Memory(t.untyped_storage()) for t in tensors if (key := _storage_key(t))}
+    With a `background` executor, they are read in batches while the engine goes on. With `in_temporaries`, writes
+    also wait in tensors that the engine makes meanwhile.
+    """
 
-    def add(self, target: torch.Tensor, fills: list[Fill]) -> None:
+    def __init__(
+        self,
+        tensors: Iterable[torch.Tensor],
+        executor: Executor,
+        background: Executor | None = None,
+        *,
+        in_temporaries: bool = False,
+    ) -> None:
+        self._executor, self._background, self._in_temporaries = executor, background, in_temporaries
+        self._memories = {storage_key(p): _Memory(p.untyped_storage()) for t in tensors for p in strided_parts(t)}
+        self._temporaries: dict[int, _Memory] = {}
+        #: By storage: disjoint, in order.
+        self._waiting: dict[int, list[_Waiting]] = defaultdict(list)
+        self._running: dict[int, list[_Waiting]] = {}
+        self._batch: Future[None] | None = None
+        self._count = self._nbytes = 0
+        self._pool = ThreadPoolExecutor(1, "weightlib-traced")
+        self._may_wait = True
+
+    def adopt(self, tensor: torch.Tensor) -> None:
+        """The engine has just made this tensor."""
+        if self._in_temporaries and (key := storage_key(tensor)):
+            self._temporaries[key] = _Memory(tensor.untyped_storage())
+
+    def add(self, target: torch.Tensor, place: Layout, fills: list[Fill]) -> None:
         """Do the writes that fill `target`, now or before anything looks at it."""
-        memory = self._memories.get(_storage_key(target))
-        if memory is None or not memory.may_wait:
+        key = target.untyped_storage()._cdata
+        memory = self._memories.get(key) or self._temporaries.get(key)
+        if memory is not None:
+            memory.written.add(place)
+        if memory is None or not (memory.may_wait and self._may_wait):
             self._executor.fill(fills)
             return
-        region = _Region.of(target)
-        place = memory.overlapping(region)
-        earlier = memory.waiting[place]
-        start = min([region.start, *(found.start for found in earlier)])
-        stop = max([region.stop, *(found.stop for found in earlier)])
-        memory.waiting[place] = [_Waiting(start, stop, [*_in_waves(earlier), fills])]
+        waiting, (start, stop) = self._waiting[key], span_of(place)
+        overlap = _overlapping(waiting, start, stop)
+        if earlier := waiting[overlap]:
+            start, stop = min(start, earlier[0].start), max(stop, earlier[-1].stop)
+            waiting[overlap] = [_Waiting(start, stop, [*_in_waves(earlier), fills])]
+        else:
+            waiting.insert(overlap.start, _Waiting(start, stop, [fills]))
+        if self._background is not None and key in self._memories:
+            self._count += 1
+            self._nbytes += stop - start
+            if self._count >= BATCH_WRITES or self._nbytes >= BATCH_BYTES:
+                self._start_batch(self._background)
 
-    def note(self, target: torch.Tensor) -> None:
-        """Count `target` as written."""
-        if memory := self._memories.get(_storage_key(target)):
-            memory.written.add(_Region.of(target))
+    def note(self, target: torch.Tensor) -> bool:
+        """Count `target` as written. Returns whether the write is to take place."""
+        if memory := self._memories.get(storage_key(target)):
+            memory.written.add(Layout.of(target))
+        return True
 
     def settle(self, tensor: torch.Tensor) -> None:
         """Do the waiting writes that may touch `tensor`."""
-        memory = self._memories.get(_storage_key(tensor))
-        if memory is not None and memory.waiting:
-            place = memory.overlapping(_Region.of(tensor))
-            due, memory.waiting[place] = memory.waiting[place], []
-            self._run(due)
+        key = storage_key(tensor)
+        if key not in self._waiting and key not in self._running:
+            return
+        span, waiting, running = span_of(Layout.of(tensor)), self._waiting[key], self._running.get(key, [])
+        overlap = _overlapping(waiting, *span)
+        due, waiting[overlap] = waiting[overlap], []
+        if running and (due or running[_overlapping(running, *span)]):
+            self._await_batch()
+        _run(_in_waves(due), self._executor)
 
     def expose(self, tensor: torch.Tensor) -> None:
         """The tensor's memory can now be reached unseen, so no write to it may wait any more."""
-        if memory := self._memories.get(_storage_key(tensor)):
-            self._stop_waiting([memory])
+        key = storage_key(tensor)
+        if memory := self._memories.get(key) or self._temporaries.get(key):
+            memory.may_wait = False
+            if key in self._running:
+                self._await_batch()
+            _run(_in_waves(self._waiting.pop(key, [])), self._executor)
+
+    def take_waiting(self) -> list[list[Fill]]:
+        """The writes that still wait, for the caller to do, one wave after another."""
+        self._await_batch()
+        return _in_waves(found for waiting in self._take().values() for found in waiting)
 
     def finish(self) -> None:
         """Do every waiting write, and each later one at once."""
-        self._stop_waiting(self._memories.values())
+        self._may_wait = False
+        _run(self.take_waiting(), self._executor)
+
+    def close(self) -> None:
+        """Drop what waits, and leave nothing running."""
+        self._may_wait = False
+        self._take()
+        self._pool.shutdown()
 
     def bytes_written(self, tensor: torch.Tensor) -> int | None:
         """Never too low. `None` for memory that is not watched, such as a parameter made since."""
-        memory = self._memories.get(_storage_key(tensor))
+        memory = self._memories.get(storage_key(tensor))
         if memory is None:
             return None
-        own = _Region.of(tensor)
-        return sum(prod(r.shape) * r.itemsize for r in memory.written if r.start < own.stop and own.start < r.stop)
+        start, stop = span_of(Layout.of(tensor))
+        spans = ((place, *span_of(place)) for place in memory.written)
+        return sum(place.nbytes for place, first, last in spans if first < stop and start < last)
 
-    def _stop_waiting(self, memories: Iterable[_Memory]) -> None:
-        due: list[_Waiting] = []
-        for memory in memories:
-            due += memory.waiting
-            memory.waiting, memory.may_wait = [], False
-        self._run(due)
+    def _take(self) -> dict[int, list[_Waiting]]:
+        taken, self._waiting = self._waiting, defaultdict(list)
+        self._count = self._nbytes = 0
+        return taken
 
-    def _run(self, due: Iterable[_Waiting]) -> None:
-        for wave in _in_waves(due):
-            self._executor.fill(wave)
+    def _start_batch(self, executor: Executor) -> None:
+        """One batch runs at a time, which keeps writes in order. Meanwhile the next one grows."""
+        if self._batch is None or self._batch.done():
+            self._await_batch()
+            self._running = dict(self._take())
+            waves = _in_waves(found for running in self._running.values() for found in running)
+            self._batch = self._pool.submit(_run, waves, executor)
+
+    def _await_batch(self) -> None:
+        if self._batch is not None:
+            self._batch.result()
+        self._batch, self._running = None, {}
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether the tensor is ordinary strided memory, rather than a subclass that wraps other tensors."""
-    ordinary = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return ordinary and tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
+class RehearsedWrites(Writes):
+    """Counts the writes to some tensors, and does none of them."""
+
+    def add(self, target: torch.Tensor, place: Layout, fills: list[Fill]) -> None:
+        if self.note(target):
+            super().add(target, place, fills)
+
+    def note(self, target: torch.Tensor) -> bool:
+        super().note(target)
+        return storage_key(target) not in self._memories
 
 
-def _storage_key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata if is_dense(tensor) else 0
+def _overlapping(disjoint: list[_Waiting], start: int, stop: int) -> slice:
+    first = bisect_right(disjoint, start, key=_STOP)
+    return slice(first, bisect_left(disjoint, stop, first, key=_START))
 
 
 def _in_waves(disjoint: Iterable[_Waiting]) -> list[list[Fill]]:
@@ -133,3 +185,8 @@ def _in_waves(disjoint: Iterable[_Waiting]) -> list[list[Fill]]:
         for n, wave in enumerate(found.waves):
             waves[n] += wave
     return list(waves.values())
+
+
+def _run(waves: Iterable[list[Fill]], executor: Executor) -> None:
+    for wave in waves:
+        executor.fill(wave)
