@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 _LISTED_PROBLEMS = 40
 #: A config may claim millions of tensors, so the search for problems stops here.
-_MOST_PROBLEMS = 2000
+MOST_PROBLEMS = 2000
 _HINT_CANDIDATES = 2000
 NO_THREAD = "cannot start a thread. Raise the limit on processes (`ulimit -u`, pids.max) or on memory"
 #: What torch's allocators, C++, oneDNN and the dynamic loader say, in errors of no class of their own.
@@ -31,7 +31,7 @@ class WeightlibError(Exception):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return printable(self.problems[0])
-        lines = [f"{'At least ' * (len(self.problems) >= _MOST_PROBLEMS)}{len(self.problems)} problems:"]
+        lines = [f"{'At least ' * (len(self.problems) >= MOST_PROBLEMS)}{len(self.problems)} problems:"]
         lines += [f"  - {printable(problem)}" for problem in self.problems[:_LISTED_PROBLEMS]]
         if len(self.problems) > _LISTED_PROBLEMS:
             lines.append(f"  ... and {len(self.problems) - _LISTED_PROBLEMS} more (see the error's .problems)")
@@ -100,7 +100,7 @@ class Problems:
     def add(self, error: WeightlibError) -> None:
         for problem in error.problems:
             self._kinds.setdefault(problem, type(error))
-        if len(self._kinds) >= _MOST_PROBLEMS:
+        if len(self._kinds) >= MOST_PROBLEMS:
             self.raise_any()
 
     def collect(self) -> "Problems":

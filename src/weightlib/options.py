@@ -10,6 +10,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     ValidationError,
+    WrapValidator,
     model_validator,
 )
 
@@ -63,6 +64,8 @@ else:
 
 _Size = Annotated[int, Field(ge=1, le=1 << 20), BeforeValidator(_not_a_bool)]
 _Rank = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]
+#: pydantic would make a plain string of huggingface_hub's ResolvedRevision, which carries its commit.
+_AS_GIVEN = WrapValidator(lambda value, check: value if isinstance(value, str) else check(value))
 _Placement = tuple[tuple[int, ...], ...]
 
 
@@ -105,7 +108,7 @@ class LoadConfig(BaseModel):
     dequantize: bool = Field(False, description="Return ordinary weights for quantized modules")
     quantize: str | None = Field(None, description="Quantize the linears to this scheme while loading")
     pad: bool = Field(False, description="Pad an FFN width that does not divide into whole quantization groups")
-    revision: str | None = Field(None, description="The Hub branch, tag or commit")
+    revision: Annotated[str | None, _AS_GIVEN] = Field(None, description="The Hub branch, tag or commit")
     reader: Literal["auto", "pread", "direct", "mapped"] = Field(
         "auto", description="How local files are read; default: chosen for each read"
     )

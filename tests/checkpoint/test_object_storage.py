@@ -5,6 +5,7 @@ import logging
 import shutil
 import sys
 import tarfile
+import threading
 import traceback
 
 import fsspec
@@ -353,3 +354,36 @@ def test_an_expert_rank_fetches_little_more_than_it_keeps(s3, tmp_path):
     weights = wl.load(store.upload(model), **options)
     assert_same(weights, wl.load(model, **options))
     assert s3.bytes_sent(store.prefix) <= 1.1 * weights.stats.bytes_kept
+
+
+def test_s3_has_a_connection_for_each_request_in_flight(s3, tmp_path):
+    store = Store(s3, f"s3://{BUCKET}")
+    tensors = {f"w{n}": torch.full((3,), n) for n in range(16)}
+    plan = wl.plan(store.upload(write_model(tmp_path / "many", tensors, shards=16, config=None)))
+    together = threading.Barrier(16, timeout=10)
+    store.inject(lambda request, honest: (together.wait(), honest(request))[1], path="model-", times=16)
+    assert_same(plan.run(), tensors)
+    assert not together.broken
+
+
+class HttpError(Exception):
+    """As gcsfs has it."""
+
+    code = 401
+
+
+@pytest.mark.parametrize("error", [OSError("Forbidden: b/weights/o/model\nNo storage.objects.get access"), HttpError()])
+def test_gcsfs_denials_are_final(in_memory, monkeypatch, error):
+    checkpoint, calls = open_checkpoint(f"{in_memory}/{SHARD}"), []
+
+    def deny(*_, **__):
+        calls.append(1)
+        raise error
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MemoryFileSystem, "cat_file", deny)
+        patch.setattr(MemoryFileSystem, "info", deny)
+        for attempt in (lambda: read_all(checkpoint), lambda: open_checkpoint(in_memory)):
+            with refused("credentials"):
+                attempt()
+    assert len(calls) == 2

@@ -1,9 +1,8 @@
 """Reads the headers of weights files, whichever format each turns out to be."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Sequence
 from contextlib import closing
-from functools import partial
 from typing import NamedTuple
 
 from weightlib.checkpoint import limits
@@ -11,8 +10,9 @@ from weightlib.checkpoint.containers import safetensors_file, torch_file
 from weightlib.checkpoint.damage import describe_impostor, within_memory
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.local import LocalFolder
-from weightlib.errors import CheckpointError, Problems
+from weightlib.errors import MOST_PROBLEMS, CheckpointError, Problems, WeightlibError
 from weightlib.lazy.storage import Storage, StoredTensor, read_bytes
+from weightlib.threads import map_in_pool
 
 _THREADS = 8
 _FIRST_READ = 4096
@@ -37,35 +37,33 @@ def read_header(file: Storage, folder: Folder | None = None) -> dict[str, Stored
 
 def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
     """Report every damaged file at once."""
+    count, faults, lock = 0, 0, threading.Lock()
 
-    def read(filename: str) -> Header:
-        file = folder.file(filename)
-        return Header(file, read_header(file, folder))
+    def read(filename: str) -> Header | WeightlibError | None:
+        nonlocal count, faults
+        if faults >= MOST_PROBLEMS:
+            return None
+        try:
+            file = folder.file(filename)
+            header = Header(file, read_header(file, folder))
+        except WeightlibError as error:
+            faults += 1
+            return error
+        with lock:
+            count += len(header.tensors)
+        if count > limits.MAX_TENSORS:
+            raise CheckpointError(
+                f"{folder.name} holds more than the limit of {limits.MAX_TENSORS:,} tensors. Keep one model in a folder"
+            )
+        return header
 
-    headers, problems, count = {}, Problems(), 0
-    pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib-header")
-    try:
-        # Starting a thread takes longer than reading a local header.
-        is_quick = isinstance(folder, LocalFolder) and len(filenames) <= _THREADS
-        reads: list[Callable[[], Header]] = [partial(read, filename) for filename in filenames]
-        for filename, result in zip(filenames, reads if is_quick else [_start(pool, r) for r in reads], strict=True):
-            with problems.collect():
-                headers[filename] = result()
-                count += len(headers[filename].tensors)
-            if count > limits.MAX_TENSORS:
-                raise CheckpointError(
-                    f"{folder.name} holds more than the limit of {limits.MAX_TENSORS:,} tensors. "
-                    "Keep one model in a folder"
-                )
-    finally:
-        pool.shutdown(cancel_futures=True)
+    # Starting a thread takes longer than reading a local header.
+    is_quick = isinstance(folder, LocalFolder) and len(filenames) <= _THREADS
+    headers, problems = {}, Problems()
+    for filename, outcome in zip(filenames, map_in_pool(read, filenames, 1 if is_quick else _THREADS), strict=True):
+        if isinstance(outcome, Header):
+            headers[filename] = outcome
+        elif outcome is not None:
+            problems.add(outcome)
     problems.raise_any()
     return headers
-
-
-def _start(pool: ThreadPoolExecutor, read: Callable[[], Header]) -> Callable[[], Header]:
-    """Threads hide a network's latency. Under a memory cap there may be no room for one's stack."""
-    try:
-        return pool.submit(read).result
-    except RuntimeError:
-        return read

@@ -4,7 +4,6 @@ import io
 import struct
 import zipfile
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import IO, cast
 
@@ -14,6 +13,7 @@ from weightlib.checkpoint.containers.unpickle import HoldsCode, unpickle
 from weightlib.errors import CheckpointError
 from weightlib.lazy.local_handle import LocalHandle
 from weightlib.lazy.storage import Handle, Storage, StoredTensor, read_bytes
+from weightlib.threads import map_in_pool
 
 _ZIP_RECORD = b"PK\x03\x04"
 _ZIP_ENTRY = b"PK\x01\x02"
@@ -132,10 +132,8 @@ def _read_stream(file: Storage, handle: Handle) -> _Located:
 def _read_each(file: Storage, handle: Handle, offsets: Sequence[int], count: int) -> list[bytes]:
     if not all(0 <= offset <= file.size - count for offset in offsets):
         raise ValueError("it has a record outside the file")
-    if isinstance(handle, LocalHandle):
-        return [read_bytes(handle, offset, count) for offset in offsets]
-    with ThreadPoolExecutor(_PARALLEL_READS, thread_name_prefix="weightlib-header") as pool:
-        return list(pool.map(lambda offset: read_bytes(handle, offset, count), offsets))
+    threads = 1 if isinstance(handle, LocalHandle) else _PARALLEL_READS
+    return map_in_pool(lambda offset: read_bytes(handle, offset, count), offsets, threads)
 
 
 class _Window:

@@ -20,7 +20,7 @@ class Denied(CheckpointError):
 class Folder(Registered, ABC):
     """Named files: a local folder, a Hub repository at one commit, a prefix in a bucket.
 
-    Private: `asked_revision`, `open_header`.
+    Private: `asked_revision`, `open_header`, `why_unknown`, `was_opened_at`.
     """
 
     #: Stands for the folder in messages, so it must hold no credentials.
@@ -55,6 +55,14 @@ class Folder(Registered, ABC):
     def open_header(self, file: Storage) -> Handle:
         """Open one of the folder's files to read its header, which comes before any `prepare`."""
         return file.open()
+
+    def why_unknown(self, filename: str) -> str | None:
+        """For a file that `has` denies although the source may hold it: why, and the remedy, to follow its name."""
+        return None
+
+    def was_opened_at(self, revision: str) -> bool:
+        # A ResolvedRevision of huggingface_hub equals its branch's name, but means one commit.
+        return getattr(revision, "resolved", revision) in (self.revision, self.asked_revision)
 
     def sha256(self, filename: str) -> str | None:
         """The checksum that the source has on record for the file, in hexadecimal."""

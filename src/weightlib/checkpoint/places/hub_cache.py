@@ -11,21 +11,46 @@ import os
 import re
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from huggingface_hub import constants
+from huggingface_hub import constants, errors, get_cached_repo_tree
 
 from weightlib.lazy.storage import Handle, Storage
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
+class Listed(NamedTuple):
+    size: int
+    sha256: str | None = None
+
+
 class RepoCache:
     def __init__(self, repo: str) -> None:
+        self._repo = repo
         self.root = Path(constants.HF_HUB_CACHE).expanduser() / f"models--{repo.replace('/', '--')}"
 
     def snapshot(self, commit: str) -> Path:
         return self.root / "snapshots" / commit
+
+    def files(self, commit: str) -> dict[str, Listed]:
+        """The files that have been downloaded."""
+        snapshot = self.snapshot(commit)
+        paths = (path for path in snapshot.rglob("*") if path.is_file())
+        return {path.relative_to(snapshot).as_posix(): Listed(path.stat().st_size) for path in paths}
+
+    def tree(self, commit: str) -> dict[str, Listed] | None:
+        """All of the commit's files, if `snapshot_download` has left their listing."""
+        try:
+            files = get_cached_repo_tree(self._repo, revision=commit, cache_dir=self.root.parent)
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+        return {file.path: Listed(file.size) for file in files}
+
+    def may_exist(self, commit: str, path: str) -> bool:
+        """False if huggingface_hub has recorded that the commit has no such file."""
+        tree = self.tree(commit)
+        return path in tree if tree is not None else not (self.root / ".no_exist" / commit / path).exists()
 
     def commit_of(self, revision: str) -> str | None:
         """What `revision` meant when it was last resolved."""

@@ -1,21 +1,38 @@
 """Files and folders on a mounted filesystem."""
 
 import errno
+import hashlib
 import os
+import re
 import stat
 from collections.abc import Collection
 from itertools import chain, islice
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.errors import CheckpointError, ConfigError, ReadError, did_you_mean
 from weightlib.lazy.local_handle import LocalHandle
 from weightlib.lazy.storage import Storage
 
+_SAMPLES = 8
+_SAMPLE_BYTES = 128
+_BLOB_NAME = re.compile(r"[0-9a-f]{64}")
+
+
+class _Metadata(NamedTuple):
+    """The time of the inode's last change, which no program can set, and what else moves it besides a write."""
+
+    changed: int
+    attributes: tuple[int, ...]
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> Self:
+        return cls(status.st_ctime_ns, (status.st_mode, status.st_uid, status.st_gid, status.st_nlink))
+
 
 class LocalFile(Storage):
-    """A file, pinned to the inode, size and modification time that it has now."""
+    """A file, pinned to the contents that it has now."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = self.name = os.fspath(path)
@@ -27,7 +44,11 @@ class LocalFile(Storage):
             raise CheckpointError(f"{self.name} is not a regular file. Put the file itself in its place")
         self.size = status.st_size
         self.version = str(status.st_mtime_ns)
-        self.identity = _identity(status)
+        #: Equal for two `LocalFile`s only if they are the same file, and it was not touched in between.
+        self.identity = (*_identity(status), status.st_ctime_ns)
+        self._metadata = _Metadata.of(status)
+        #: A few bytes from all over the file, as they were when it was first opened.
+        self._sample: bytes | None = None
 
     def open(self) -> LocalHandle:
         try:
@@ -37,7 +58,7 @@ class LocalFile(Storage):
         except OSError as cause:
             raise ReadError(f"{self.name} {_why_unreachable(self.path, cause)}") from cause
         try:
-            self._check(os.fstat(handle.fd))
+            self._check(handle)
         except BaseException:
             handle.close()
             raise
@@ -45,17 +66,52 @@ class LocalFile(Storage):
 
     def check_unchanged(self) -> None:
         try:
-            self._check(os.stat(self.path))
+            status = os.stat(self.path)
+        except OSError as cause:
+            raise ReadError(f"{self.name} {_why_unreachable(self.path, cause)}") from cause
+        if (*_identity(status), status.st_ctime_ns) != (*self.identity[:-1], self._metadata.changed):
+            self.open().close()
+
+    def _check(self, handle: LocalHandle) -> None:
+        # In this order, another thread that accepts a change meanwhile cannot make it look unexplained.
+        known = self._metadata
+        status = os.fstat(handle.fd)
+        if _identity(status) != self.identity[:-1]:
+            raise self._changed("truncated" if status.st_size < self.size else "replaced or modified")
+        metadata = _Metadata.of(status)
+        if metadata.changed != known.changed:
+            # `cp -p` and `rsync --inplace` put the date back. A chmod or a new link shows, and spares the contents.
+            is_harmless = metadata.attributes != known.attributes and self._sample in (None, self._sampled(handle))
+            if not (is_harmless or self._matches_its_name()):
+                raise self._changed("overwritten or touched, though its size and date are the same")
+            self._metadata = metadata
+        if self._sample is None:
+            self._sample = self._sampled(handle)
+
+    def _sampled(self, handle: LocalHandle) -> bytes:
+        pieces = []
+        try:
+            for n in range(1, _SAMPLES + 1):
+                os.lseek(handle.fd, max(self.size * n // _SAMPLES - _SAMPLE_BYTES, 0), os.SEEK_SET)
+                pieces.append(os.read(handle.fd, _SAMPLE_BYTES))
+        except OSError as cause:
+            raise ReadError(f"reading {self.name} failed: {cause.strerror}. Check the disk or mount") from cause
+        return b"".join(pieces)
+
+    def _matches_its_name(self) -> bool:
+        """Whether it is a blob of a Hub cache that still has the contents that it is named after."""
+        if (checksum := blob_checksum(self.path)) is None:
+            return False
+        try:
+            with open(self.path, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest() == checksum
         except OSError as cause:
             raise ReadError(f"{self.name} {_why_unreachable(self.path, cause)}") from cause
 
-    def _check(self, status: os.stat_result) -> None:
-        if _identity(status) != self.identity:
-            how = "truncated" if status.st_size < self.size else "replaced or modified"
-            raise ReadError(
-                f"{self.name} has changed since its header was read: it was {how}. "
-                "Load again when nothing is writing to it"
-            )
+    def _changed(self, how: str) -> ReadError:
+        return ReadError(
+            f"{self.name} has changed since its header was read: it was {how}. Load again when nothing is writing to it"
+        )
 
 
 class LocalFolder(Folder):
@@ -111,6 +167,12 @@ def no_such_path(source: str) -> str:
     except (OSError, ValueError):
         hint = ""
     return f"the local path {source} does not exist: {parent} has no {missing!r}{hint}. Check the path"
+
+
+def blob_checksum(path: str | os.PathLike[str]) -> str | None:
+    """A Hub cache links each large file to a blob that is named after its SHA-256."""
+    target = os.path.basename(os.readlink(path)) if os.path.islink(path) else ""
+    return target if _BLOB_NAME.fullmatch(target) else None
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

@@ -1,8 +1,10 @@
 """Reads a remote file by ranged requests, and checks that each reply is the range that was asked for."""
 
 import re
+import threading
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import closing
 
 from weightlib.checkpoint.places.retry import BadResponse, describe, is_transient, status_of, with_retries
 from weightlib.errors import ReadError, WeightlibError
@@ -25,7 +27,7 @@ class RangedFile(Storage):
     _url = ""
 
     @abstractmethod
-    def fetch(self, offset: int, buffer: memoryview) -> None:
+    def fetch(self, offset: int, filler: "Filler") -> None:
         """Make one request. Raise `ReadError` if the contents have changed."""
 
     def open(self) -> Handle:
@@ -38,6 +40,8 @@ class RangedFile(Storage):
             return self.changed()
         if status in (401, 403) or isinstance(cause, PermissionError):
             remedy = "Check that the credentials allow reading it and have not expired"
+        elif status == 429:
+            remedy = "The server is limiting requests: wait, or start fewer ranks at once"
         else:
             remedy = "Check the network and the server, and load again"
         tried = " after several attempts" if is_transient(cause) else ""
@@ -75,18 +79,32 @@ class Filler:
     """Copies the chunks of a reply into a buffer that they must fill exactly."""
 
     def __init__(self, buffer: memoryview) -> None:
-        self._buffer, self._filled = buffer, 0
+        self.count = len(buffer)
+        self._buffer: memoryview | None = buffer
+        self._filled = 0
+        self._lock = threading.Lock()
 
     def add(self, chunk: bytes) -> None:
         end = self._filled + len(chunk)
-        if end > len(self._buffer):
-            raise BadResponse(f"the server sent more than the {len(self._buffer):,} bytes that were asked for")
-        self._buffer[self._filled : end] = chunk
+        if end > self.count:
+            raise BadResponse(f"the server sent more than the {self.count:,} bytes that were asked for")
+        with self._lock:
+            if self._buffer is None:
+                raise ReadError("the read was interrupted")
+            self._buffer[self._filled : end] = chunk
         self._filled = end
 
+    def restart(self) -> None:
+        self._filled = 0
+
     def finish(self) -> None:
-        if self._filled != len(self._buffer):
-            raise BadResponse(f"the server sent {self._filled:,} of {len(self._buffer):,} bytes")
+        if self._filled != self.count:
+            raise BadResponse(f"the server sent {self._filled:,} of {self.count:,} bytes")
+
+    def close(self) -> None:
+        """A request outlives Ctrl-C, and its reply must not land in memory that has since been freed."""
+        with self._lock:
+            self._buffer = None
 
 
 class _RangeHandle(Handle):
@@ -96,8 +114,15 @@ class _RangeHandle(Handle):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if not buffer.nbytes:
             return
+
+        def attempt() -> None:
+            filler.restart()
+            self._file.fetch(offset, filler)
+            filler.finish()
+
         try:
-            with_retries(lambda: self._file.fetch(offset, buffer.cast("B")))
+            with closing(Filler(buffer.cast("B"))) as filler:
+                with_retries(attempt)
             return
         except WeightlibError:
             raise

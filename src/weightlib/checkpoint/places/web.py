@@ -10,9 +10,10 @@ from urllib.parse import quote, unquote, urlsplit
 from fsspec.asyn import sync
 
 from weightlib.checkpoint.discovery import INDEX_SUFFIX, SHARDS, WEIGHTS_SUFFIXES
+from weightlib.checkpoint.places.backend import Backend, connect
 from weightlib.checkpoint.places.folder import Denied, Folder
 from weightlib.checkpoint.places.ranges import TIMEOUT, Filler, RangedFile, range_header
-from weightlib.checkpoint.places.remote import ask, connect
+from weightlib.checkpoint.places.remote import ask
 from weightlib.checkpoint.places.retry import BadResponse, redact
 from weightlib.errors import CheckpointError
 from weightlib.lazy.storage import Storage
@@ -30,23 +31,23 @@ class _Version(NamedTuple):
 class WebFolder(Folder):
     """A URL's query, such as a signature, is sent for every file in its folder."""
 
-    def __init__(self, filesystem: Any, url: str) -> None:
-        self._filesystem, self._url = filesystem, url
+    def __init__(self, backend: Backend, url: str) -> None:
+        self._backend, self._url = backend, url
         self._parts = urlsplit(url)
         self.name = redact(url).rstrip("/")
         self._versions: dict[str, _Version | None] = {}
 
     @classmethod
     def locate(cls, source: str, revision: str | None) -> tuple[Self, str | None]:
-        filesystem, _ = connect(source, revision)
+        backend, _ = connect(source, revision)
         try:
             parts = urlsplit(source)._replace(fragment="")
         except ValueError:
             raise CheckpointError(f"{redact(source)} is not a valid URL. Correct it") from None
         parent, _, last = parts.path.rpartition("/")
         if last.endswith((*WEIGHTS_SUFFIXES, ".json")):
-            return cls(filesystem, parts._replace(path=parent).geturl()), unquote(last)
-        return cls(filesystem, parts.geturl()), None
+            return cls(backend, parts._replace(path=parent).geturl()), unquote(last)
+        return cls(backend, parts.geturl()), None
 
     def filenames(self) -> Collection[str]:
         try:
@@ -75,7 +76,7 @@ class WebFolder(Folder):
         version = self._versions.get(filename) or ask(lambda: self._probe(filename), name, self._url)
         if version is None:
             raise CheckpointError(f"{name} is missing (HTTP 404). Check the URL, or upload it again")
-        return WebFile(self._filesystem, self._url_of(filename), name, version)
+        return WebFile(self._backend, self._url_of(filename), name, version)
 
     def _url_of(self, filename: str) -> str:
         return self._parts._replace(path=f"{self._parts.path.rstrip('/')}/{quote(filename)}").geturl()
@@ -83,7 +84,7 @@ class WebFolder(Folder):
     def _probe(self, filename: str) -> _Version:
         async def request() -> _Version:
             # Not HEAD, which a URL that was signed for GET refuses.
-            async with await _get(self._filesystem, self._url_of(filename), 0, 1) as reply:
+            async with await _get(self._backend.filesystem, self._url_of(filename), 0, 1) as reply:
                 if reply.status == 416:
                     return _version(reply.headers, 0)
                 if reply.status not in (200, 206):
@@ -96,27 +97,25 @@ class WebFolder(Folder):
                     )
                 return _version(reply.headers, int(size.rpartition("/")[2]))
 
-        version: _Version = sync(self._filesystem.loop, request)
+        version: _Version = sync(self._backend.filesystem.loop, request)
         return version
 
 
 class WebFile(RangedFile):
-    def __init__(self, filesystem: Any, url: str, name: str, version: _Version) -> None:
-        self._filesystem, self._url, self._version = filesystem, url, version
+    def __init__(self, backend: Backend, url: str, name: str, version: _Version) -> None:
+        self._backend, self._url, self._version = backend, url, version
         self.name, self.size, self.version = name, version.size, version.etag or version.modified
 
-    def fetch(self, offset: int, buffer: memoryview) -> None:
-        sync(self._filesystem.loop, self._fetch, offset, buffer)
+    def fetch(self, offset: int, filler: Filler) -> None:
+        sync(self._backend.filesystem.loop, self._fetch, offset, filler)
 
-    async def _fetch(self, offset: int, buffer: memoryview) -> None:
-        async with await _get(self._filesystem, self._url, offset, len(buffer)) as reply:
-            self.check_reply(reply.status, reply.headers, offset, len(buffer))
+    async def _fetch(self, offset: int, filler: Filler) -> None:
+        async with await _get(self._backend.filesystem, self._url, offset, filler.count) as reply:
+            self.check_reply(reply.status, reply.headers, offset, filler.count)
             if _version(reply.headers, self.size) != self._version:
                 raise self.changed()
-            filler = Filler(buffer)
             async for chunk in reply.content.iter_any():
                 filler.add(chunk)
-            filler.finish()
 
 
 def _version(headers: Mapping[str, str], size: int) -> _Version:
