@@ -27,10 +27,9 @@ LAYOUTS = {
 
 def asked_alone(plan: wl.Plan) -> int:
     """On a network filesystem, the reader only skips a column cut's gaps when they are long."""
-    blueprint = plan._model.blueprint
-    outputs = {name: output for name, output in blueprint.outputs.items() if name not in blueprint.ties.same}
-    targets = {name: torch.empty(output.shape, dtype=output.dtype, device="meta") for name, output in outputs.items()}
-    views = (view for task in tasks_for(blueprint.fills(targets)) for view in task.views())
+    outputs = [output for name, output in plan.outputs.items() if name not in plan.ties.aliases]
+    fills = [output.fill(torch.empty(output.shape, dtype=output.dtype, device="meta")) for output in outputs]
+    views = (view for task in tasks_for(fills) for view in task.views())
     return sum(view.nbytes if Runs.of(view).gap >= _LOCAL_GAP else view.span for view in views)
 
 

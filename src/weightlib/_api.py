@@ -17,15 +17,15 @@ from weightlib.errors import (
 )
 from weightlib.loading.adapters import load_lora
 from weightlib.loading.entry_points import load, load_into, plan
-from weightlib.loading.filling import FillReport
+from weightlib.loading.lora_share import LoraFactors, LoraShare
+from weightlib.loading.module_fill import FillReport
 from weightlib.loading.plan import Plan
 from weightlib.loading.result import LoadStats, Weights
 from weightlib.lora.option import Adapter
 from weightlib.lora.variant import LoraWeight
 from weightlib.options import LoadConfig
-from weightlib.planner.model import Share
 from weightlib.planner.outputs import PackedModule
-from weightlib.planner.unmerged import LoraFactors, LoraShare
+from weightlib.planner.share import Share
 from weightlib.registry import load_built_ins
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo

@@ -4,7 +4,7 @@ import difflib
 import errno
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 _LISTED_PROBLEMS = 40
@@ -75,13 +75,16 @@ class WriteError(WeightlibError):
 
 
 class StaleWeightsError(ReadError):
-    """A reload failed after it had begun to write. The tensors in `stale` must not be used until one succeeds."""
+    """Writing into live tensors failed midway. Those in `stale` must not be used until a load into them succeeds."""
 
     stale: tuple[str, ...]
 
     def __init__(self, *problems: str, stale: Iterable[str] = ()) -> None:
         super().__init__(*problems)
         self.stale = tuple(stale)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}\n{stale_note(self.stale)}" if self.stale else super().__str__()
 
 
 class UnknownNameError(WeightlibError, KeyError):
@@ -141,6 +144,12 @@ def at_resource_limits() -> Iterator[None]:
         if text == "can't start new thread":
             raise DeviceError(NO_THREAD) from error
         raise
+
+
+def stale_note(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _LISTED_PROBLEMS} more" if len(names) > _LISTED_PROBLEMS else ""
+    listed = printable(", ".join(names[:_LISTED_PROBLEMS]))
+    return f"These tensors are now stale, until a load into them succeeds: {listed}{more}"
 
 
 def public_kind(error: WeightlibError) -> str:

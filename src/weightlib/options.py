@@ -1,6 +1,7 @@
 """The options of a load. Importing this does not import torch, so the command line can list them at once."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -18,6 +19,8 @@ from weightlib.errors import ConfigError, did_you_mean
 from weightlib.ranks import options_from_env, options_from_mesh
 from weightlib.splits import Mesh, Part
 
+#: The value of `family` that loads every tensor as stored.
+NO_FAMILY = "none"
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 _RANKED = ("tp", "pp", "ep", "dp", "ffn_tp", "moe_tp", "hidden_tp")
 #: vLLM and SGLang pad a vocabulary to a multiple of this.
@@ -45,6 +48,25 @@ def _to_device(value: Any) -> object:
         raise ValueError(f"{value!r} is not a torch device, such as 'cpu' or 'cuda:0'") from error
 
 
+def _to_family(value: object) -> object:
+    if not isinstance(value, str | type | None):
+        raise ValueError(f"expected a model type, a Family subclass or {NO_FAMILY!r}, not a {type(value).__name__}")
+    return NO_FAMILY if isinstance(value, str) and value.lower() == NO_FAMILY else value
+
+
+def _to_patterns(value: object) -> object:
+    patterns = [] if value is None else [value] if isinstance(value, str | re.Pattern) else value
+    if not isinstance(patterns, Sequence | Set):
+        raise ValueError(f"expected a list of regular expressions, not a {type(value).__name__}")
+    texts = tuple(pattern.pattern if isinstance(pattern, re.Pattern) else pattern for pattern in patterns)
+    for text in texts:
+        try:
+            re.compile(text)
+        except (re.error, TypeError) as error:
+            raise ValueError(f"{text!r} does not belong in a list of regular expressions: {error}") from None
+    return texts
+
+
 def _not_a_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError(f"expected a number, not {value}")
@@ -66,6 +88,10 @@ _Size = Annotated[int, Field(ge=1, le=1 << 20), BeforeValidator(_not_a_bool)]
 _Rank = Annotated[int, Field(ge=0), BeforeValidator(_not_a_bool)]
 #: pydantic would make a plain string of huggingface_hub's ResolvedRevision, which carries its commit.
 _AS_GIVEN = WrapValidator(lambda value, check: value if isinstance(value, str) else check(value))
+_Family = Annotated[
+    Any, BeforeValidator(_to_family), PlainSerializer(lambda v: getattr(v, "__name__", v), when_used="json")
+]
+_Patterns = Annotated[tuple[str, ...], BeforeValidator(_to_patterns)]
 _Placement = tuple[tuple[int, ...], ...]
 
 
@@ -109,6 +135,11 @@ class LoadConfig(BaseModel):
     quantize: str | None = Field(None, description="Quantize the linears to this scheme while loading")
     pad: bool = Field(False, description="Pad an FFN width that does not divide into whole quantization groups")
     revision: Annotated[str | None, _AS_GIVEN] = Field(None, description="The Hub branch, tag or commit")
+    family: _Family = Field(
+        None, description="Use this model type's family, whatever the config says; 'none' loads every tensor as stored"
+    )
+    ignore: _Patterns = Field((), description="Regular expressions for the stored tensors to leave out")
+
     reader: Literal["auto", "pread", "direct", "mapped"] = Field(
         "auto", description="How local files are read; default: chosen for each read"
     )
@@ -181,6 +212,14 @@ def mesh_of(config: LoadConfig) -> Mesh:
 def cuts_anything(config: LoadConfig) -> bool:
     cut = any(part.size > 1 for kind, part in config._parts().items() if kind != "dp")
     return cut or config.expert_placement is not None
+
+
+def value_changing_options(config: LoadConfig) -> list[str]:
+    """The options that are set and make the result differ from the stored tensors."""
+    cuts = [f"{kind}_size" for kind, part in config._parts().items() if kind != "dp" and part.size > 1]
+    others = ("expert_placement", "layout", "dtype", "dequantize", "quantize", "pad", "vision", "mmap")
+    changed = [name for name in others if getattr(config, name) != LoadConfig.model_fields[name].default]
+    return cuts + changed + (["lora"] if config.lora is not None else [])
 
 
 def _describe(error: Mapping[str, Any]) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from tests.cluster.shares import assert_no_threads_left, compare_with_alone, con
 from tests.support.samples import sample
 from tests.support.tiny import llama_config, llama_tensors, save, save_llama
 from weightlib.cluster import Team
-from weightlib.planner import blueprint
+from weightlib.loading import new_tensors
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.reader import Reader
 
@@ -134,7 +134,7 @@ def outputs_alive_after_failure(group, source, fault_rank):
         outputs.append(weakref.ref(tensor := allocate(*args)))
         return tensor
 
-    with mock.patch.object(blueprint, "allocate", tracked), pytest.raises(wl.ReadError) as kept:
+    with mock.patch.object(new_tensors, "allocate", tracked), pytest.raises(wl.ReadError) as kept:
         load_with_fault(group, source, fail, 5, fault_rank)
     gc.collect()
     assert outputs

@@ -12,7 +12,7 @@ import pytest
 
 import weightlib as wl
 from tests.support import tiny
-from weightlib.planner import blueprint
+from weightlib.loading import new_tensors
 from weightlib.runtime.reader import Reader
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
@@ -32,7 +32,7 @@ def test_no_thread_descriptor_or_buffer_is_left(tmp_path, monkeypatch, trouble, 
     plan = wl.plan(tmp_path)
     plan.run()
     outputs, reads = [], iter(range(10**6))
-    allocate, read = blueprint.allocate, Reader.read
+    allocate, read = new_tensors.allocate, Reader.read
 
     def watched_allocate(*args):
         tensor = allocate(*args)
@@ -45,7 +45,7 @@ def test_no_thread_descriptor_or_buffer_is_left(tmp_path, monkeypatch, trouble, 
             trouble()
         time.sleep(0.02)
 
-    monkeypatch.setattr(blueprint, "allocate", watched_allocate)
+    monkeypatch.setattr(new_tensors, "allocate", watched_allocate)
     monkeypatch.setattr(Reader, "read", troubled_read)
     threads, descriptors = set(threading.enumerate()), len(os.listdir("/proc/self/fd"))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -10,6 +10,7 @@ from weightlib.checkpoint.jsonfile import read_json_file as read_json_file
 from weightlib.checkpoint.opening import Source
 from weightlib.checkpoint.opening import open_adapter_files as open_adapter_files
 from weightlib.checkpoint.opening import open_checkpoint as open_checkpoint
+from weightlib.checkpoint.opening import open_source as open_source
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.locating import open_folder as open_folder
 from weightlib.lazy.storage import Handle, Storage, StoredTensor

@@ -28,6 +28,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
     filenames: tuple[str, ...] = ()
     #: Adapters by name, for `load_lora`.
     adapters: dict[str, object] = field(default_factory=dict)
+    #: What a trainer's own module had put before every name.
+    dropped_prefix: str = ""
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__

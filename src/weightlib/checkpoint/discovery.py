@@ -31,19 +31,16 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
-class Presharded(CheckpointError):
-    """The source is a folder of ranks' shares. Loading catches this, and reads the manifest in `folder`."""
+class Presharded(NamedTuple):
+    """A folder of ranks' finished tensors, which its manifest describes."""
 
     folder: Folder
 
-    @classmethod
-    def at(cls, folder: Folder) -> Self:
-        error = cls(
-            f"{folder.name} is pre-sharded, so it is not one checkpoint. "
+    def refusal(self) -> CheckpointError:
+        return CheckpointError(
+            f"{self.folder.name} is pre-sharded, so it is not one checkpoint. "
             "Pass it to load() or plan() with its mesh, or open its source"
         )
-        error.folder = folder
-        return error
 
 
 class IsAdapter(CheckpointError):
@@ -67,10 +64,10 @@ def select_file(folder: Folder, filename: str) -> FileSet:
     return _read_index(folder, filename) if filename.endswith(".json") else FileSet([filename])
 
 
-def select_model(folder: Folder) -> FileSet:
+def select_model(folder: Folder) -> FileSet | Presharded:
     present = folder.filenames()
     if SHARDS in present:
-        raise Presharded.at(folder)
+        return Presharded(folder)
     if INCOMPLETE in present and CHECKSUMS not in present:
         raise CheckpointError(
             f"{folder.name} is incomplete: the command that writes it is still running, or was stopped. "

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import torch
@@ -11,7 +11,7 @@ from weightlib.checkpoint import discovery
 from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.checkpoint.config import ConfigSource, ModelConfig, from_meta_params, to_model_config
 from weightlib.checkpoint.containers.headers import Header, read_headers
-from weightlib.checkpoint.discovery import FileSet
+from weightlib.checkpoint.discovery import FileSet, Presharded
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.locating import open_folder
 from weightlib.checkpoint.wrappers import without_wrappers
@@ -30,25 +30,37 @@ def open_checkpoint(source: Source, *, revision: str | None = None, config: Conf
     mapping of tensors. `config` replaces the source's config.json.
     """
     given = None if config is None else to_model_config(config)
-    checkpoint = _open(source, revision, discovery.select_model)
-    if checkpoint is not source and any(name.startswith(discovery.ADAPTER) for name in checkpoint.filenames):
+    opened = open_source(source, revision, given)
+    if isinstance(opened, Presharded):
+        raise opened.refusal()
+    return opened
+
+
+def open_source(source: Source, revision: str | None, config: ModelConfig | None = None) -> Checkpoint | Presharded:
+    """A model, or a folder of its ranks' shares."""
+    if not isinstance(source, str | os.PathLike):
+        checkpoint = _from_object(source, revision)
+        return checkpoint if config is None else dataclasses.replace(checkpoint, config=config)
+    folder, filename = open_folder(source, revision)
+    chosen = discovery.select_model(folder) if filename is None else discovery.select_file(folder, filename)
+    if isinstance(chosen, Presharded):
+        return chosen
+    checkpoint = _from_files(folder, filename, chosen)
+    if any(name.startswith(discovery.ADAPTER) for name in checkpoint.filenames):
         raise discovery.IsAdapter.at(checkpoint.name)
-    if given is not None:
-        return dataclasses.replace(checkpoint, config=given)
-    return checkpoint if checkpoint is source else dataclasses.replace(checkpoint, config=_read_config(checkpoint))
+    return dataclasses.replace(checkpoint, config=config or _read_config(checkpoint))
 
 
 def open_adapter_files(source: Source, revision: str | None = None) -> Checkpoint:
     """Open an adapter's tensors. Its settings are `read_json("adapter_config.json")`."""
-    return _open(source, revision, discovery.select_adapter)
+    if not isinstance(source, str | os.PathLike):
+        return _from_object(source, revision)
+    folder, filename = open_folder(source, revision)
+    chosen = discovery.select_adapter(folder) if filename is None else discovery.select_file(folder, filename)
+    return _from_files(folder, filename, chosen)
 
 
-def _open(source: Source, revision: str | None, select: Callable[[Folder], FileSet]) -> Checkpoint:
-    if isinstance(source, str | os.PathLike):
-        folder, filename = open_folder(source, revision)
-        if filename is None:
-            return _from_files(folder.name, folder, select(folder))
-        return _from_files(folder.path(filename), folder, discovery.select_file(folder, filename))
+def _from_object(source: object, revision: str | None) -> Checkpoint:
     if not isinstance(source, Mapping):
         hint = "its state_dict()" if hasattr(source, "state_dict") else "a path, Hub id, URL or mapping of tensors"
         raise ConfigError(f"a source cannot be a {type(source).__name__}. Pass {hint}")
@@ -97,7 +109,8 @@ def _why_unusable(key: object, value: object) -> str | None:
     return None
 
 
-def _from_files(name: str, folder: Folder, chosen: FileSet) -> Checkpoint:
+def _from_files(folder: Folder, filename: str | None, chosen: FileSet) -> Checkpoint:
+    name = folder.name if filename is None else folder.path(filename)
     headers = read_headers(folder, chosen.filenames)
     tensors: dict[str, StoredTensor] = {}
     copies: dict[str, list[StoredTensor]] = {}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Callable
 
 from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError
@@ -10,6 +11,7 @@ from weightlib.errors import CheckpointError
 # attribute name, so it only counts in front.
 _INNER = "_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module|_forward_module|_original_module"
 _WRAPPERS = re.compile(rf"^(?:(?:module|{_INNER})\.)+|(?<=\.)(?:{_INNER})\.")
+PEFT_PREFIX = "base_model.model."
 
 
 def clean_name(name: str) -> str:
@@ -31,17 +33,28 @@ def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
     return _renamed(checkpoint, {name: clean for clean, name in owners.items()})
 
 
-def without_prefix(checkpoint: Checkpoint, inner: str) -> Checkpoint:
+def without_prefix(checkpoint: Checkpoint, inner: str, is_ignored: Callable[[str], object]) -> Checkpoint:
     """Drop the attribute that a trainer's own module keeps the model in, as in `net.model.layers.0`.
 
-    That is whatever precedes `inner`, provided that every name begins with it.
+    That is whatever precedes `inner`, provided that every name that is not ignored begins with it.
     """
-    outer = next((name[: name.index(f".{inner}") + 1] for name in checkpoint if f".{inner}" in name), "")
-    if not outer or not all(name.startswith(outer) for name in checkpoint):
+    wanted = [name for name in checkpoint if not is_ignored(name)]
+    outer = next((name[: name.index(f".{inner}") + 1] for name in wanted if f".{inner}" in name), "")
+    if not outer or not all(name.startswith(outer) for name in wanted):
         return checkpoint
-    return without_wrappers(_renamed(checkpoint, {name: name.removeprefix(outer) for name in checkpoint}))
+    # A pattern may match a name with its prefix or without, and later only the second is known.
+    wanted += [name for name in checkpoint if name.startswith(outer) and is_ignored(name.removeprefix(outer))]
+    renamed = _renamed(checkpoint, {name: name.removeprefix(outer) for name in wanted})
+    return without_wrappers(dataclasses.replace(renamed, dropped_prefix=outer))
+
+
+def peft_state_refusal(source: str) -> CheckpointError:
+    return CheckpointError(
+        f"{source} is the state of a PeftModel: its names have the prefix {PEFT_PREFIX!r}, and its base_layer "
+        "weights lack the adapter. Pass the state_dict() of merge_and_unload(), or the adapter alone as lora="
+    )
 
 
 def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> Checkpoint:
-    tensors = {names[old]: tensor.renamed(names[old]) for old, tensor in checkpoint.tensors.items()}
+    tensors = {new: checkpoint.tensors[old].renamed(new) for old, new in names.items()}
     return dataclasses.replace(checkpoint, tensors=tensors)

@@ -101,13 +101,15 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
 def _add_flags(group: argparse._ActionsContainer, fields: Mapping[str, FieldInfo]) -> None:
     for key, field in fields.items():
         text = (field.description or "").replace("%", "%%")
-        if field.default not in (None, False, {}):
+        if field.default not in (None, False, {}, ()):
             text += f" (default: {'on' if field.default is True else field.default})"
         details: dict[str, Any] = {"metavar": key.rpartition(".")[2].rpartition("_")[2].upper()}
         if field.annotation is bool:
             details = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is Literal:
             details["metavar"] = "|".join(get_args(field.annotation))
+        elif key == "ignore":
+            details = {"action": "append", "metavar": "PATTERN"}
         elif key == "lora":
             details = {"action": "append", "metavar": "ADAPTER[:WEIGHT]"}
         group.add_argument(_flag(key), dest=key, help=text, **details)

@@ -3,21 +3,24 @@
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import torch
+from typing_extensions import Unpack
 
-from weightlib.checkpoint import Source, open_checkpoint
-from weightlib.integrations.offer import Item, make_offer, read_items
+from weightlib.checkpoint import Source
+from weightlib.integrations.engine_plan import plan_for_engine, read_outputs
+from weightlib.keywords import LoadOptions
+from weightlib.loading.group import lone_executor
 from weightlib.options import LoadConfig, resolve_options
+from weightlib.planner.outputs import Output
+from weightlib.planner.rank_plan import RankPlan
 from weightlib.runtime.executor import Executor
-from weightlib.runtime.staging import check_device
 
 BATCH_BYTES = 128 << 20
 
 
 def iter_weights(
-    source: Source, config: LoadConfig | None = None, **options: Any
+    source: Source, config: LoadConfig | None = None, **options: Unpack[LoadOptions]
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
     """Yield (name, tensor) pairs for an engine's `load_weights`. Options are those of `load`.
 
@@ -25,21 +28,25 @@ def iter_weights(
     one larger tensor. Problems that headers can show are raised by this call, before the first pair.
     """
     config = resolve_options(config, options)
-    check_device(config.device)
-    offer = make_offer(open_checkpoint(source, revision=config.revision), config)
-    executor = Executor(config.reader)
-    return stream(offer.items(executor), executor, config.device)
+    plan, executor = plan_for_engine(source, config), lone_executor(config)
+    return stream(checked_outputs(plan, executor), executor, config.device)
+
+
+def checked_outputs(plan: RankPlan, executor: Executor) -> Iterator[Output]:
+    """The plan's outputs. Its checks of the data run now, not when the first is drawn."""
+    executor.tensors(plan.data_checks, torch.device("cpu"))
+    return plan.each_output(executor)
 
 
 def stream(
-    items: Iterable[Item], executor: Executor, device: torch.device
+    outputs: Iterable[Output], executor: Executor, device: torch.device
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
     """Read the next batch while the caller works through this one."""
-    batches = _batches(items)
+    batches = _batches(outputs)
 
     def read_next() -> deque[tuple[str, torch.Tensor]]:
         batch = next(batches, [])
-        return deque(zip([item.name for item in batch], read_items(batch, executor, device), strict=True))
+        return deque(zip([output.name for output in batch], read_outputs(batch, executor, device), strict=True))
 
     with ThreadPoolExecutor(1, "weightlib-ahead") as pool:
         ahead = pool.submit(read_next)
@@ -49,14 +56,14 @@ def stream(
                 yield ready.popleft()
 
 
-def _batches(items: Iterable[Item]) -> Iterator[list[Item]]:
-    batch: list[Item] = []
+def _batches(outputs: Iterable[Output]) -> Iterator[list[Output]]:
+    batch: list[Output] = []
     nbytes = 0
-    for item in items:
-        if batch and nbytes + item.value.nbytes > BATCH_BYTES:
+    for output in outputs:
+        if batch and nbytes + output.nbytes > BATCH_BYTES:
             yield batch
             batch, nbytes = [], 0
-        batch.append(item)
-        nbytes += item.value.nbytes
+        batch.append(output)
+        nbytes += output.nbytes
     if batch:
         yield batch

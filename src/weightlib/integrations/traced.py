@@ -5,24 +5,29 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import nn
+from typing_extensions import Unpack
 
-from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
+from weightlib.checkpoint import Checkpoint, Source
 from weightlib.checkpoint.patterns import matches
 from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError, ConfigError, DeclarationError, WeightlibError
+from weightlib.integrations.engine_plan import plan_for_engine
 from weightlib.integrations.iterator import stream
-from weightlib.integrations.offer import Item, Offer, make_offer
 from weightlib.integrations.tracing.layout import is_dense
 from weightlib.integrations.tracing.placeholder import Placeholder, lacks_memory
 from weightlib.integrations.tracing.tracer import Tracer
 from weightlib.integrations.tracing.writes import Writes
+from weightlib.keywords import LoadOptions
+from weightlib.loading.group import lone_executor
+from weightlib.loading.live_module import LiveModule, updating_module
 from weightlib.options import LoadConfig, resolve_options
-from weightlib.planner.model import plan_model
-from weightlib.runtime.executor import Executor
+from weightlib.planner.outputs import Output
+from weightlib.planner.rank_plan import RankPlan
+from weightlib.planner.resolving import plan_of
 
 LoadWeights: TypeAlias = Callable[[Iterable[tuple[str, torch.Tensor]]], object]
 
@@ -68,7 +73,7 @@ def load_traced(
     load_weights: LoadWeights | None = None,
     allow_unfilled: str | Collection[str] = (),
     trace: bool = True,
-    **options: Any,
+    **options: Unpack[LoadOptions],
 ) -> TraceReport:
     """Fill an engine's module through `load_weights(pairs)`, by default the module's own method.
 
@@ -81,21 +86,26 @@ def load_traced(
     load_weights = load_weights or getattr(module, "load_weights", None)
     if load_weights is None:
         raise ConfigError(f"{type(module).__name__} has no load_weights method. Pass load_weights=, or use load_into")
-    checkpoint = open_checkpoint(source, revision=config.revision)
-    report, gaps = run_engine(module, load_weights, [make_offer(checkpoint, config)], config, trace)
-    check_gaps(gaps, checkpoint, [allow_unfilled] if isinstance(allow_unfilled, str) else allow_unfilled)
+    plan = plan_for_engine(source, config)
+    # As in `load_into`, what is ignored need not be filled.
+    allowed = [*([allow_unfilled] if isinstance(allow_unfilled, str) else allow_unfilled), *config.ignore]
+    with updating_module(module) as live:
+        report, gaps = run_engine(live, load_weights, [plan], trace)
+        check_gaps(gaps, plan.checkpoint, allowed)
     return report
 
 
 def run_engine(
-    module: nn.Module, load_weights: LoadWeights, offers: Sequence[Offer], config: LoadConfig, trace: bool
+    live: LiveModule, load_weights: LoadWeights, plans: Sequence[RankPlan], trace: bool
 ) -> tuple[TraceReport, list[Gap]]:
-    """Hand the engine the offers, as one stream."""
+    """Hand the engine the plans' outputs, as one stream."""
     started = time.perf_counter()
-    executor = Executor(config.reader)
+    module, config = live.module, plans[0].config
+    executor = lone_executor(config)
+    live.destination.check([check for plan in plans for check in plan.data_checks], (), executor)
     tracer = Tracer(Writes([*module.parameters(), *module.buffers()], executor), executor)
-    items = (item for offer in offers for item in offer.items(executor))
-    pairs = _placeholders(items, tracer) if trace else stream(items, executor, config.device)
+    outputs = (output for plan in plans for output in plan.each_output(executor))
+    pairs = _placeholders(outputs, tracer) if trace else stream(outputs, executor, config.device)
     offered: list[str] = []
 
     def handed() -> Iterator[tuple[str, torch.Tensor]]:
@@ -114,6 +124,10 @@ def run_engine(
             f"{type(error).__name__}: {error}. Check that the files belong to this model and config"
             + ("; if they do, load with trace=False" if trace else "")
         ) from error
+    finally:
+        for name, tensor in live.destination.tensors.items():
+            if tracer.writes.bytes_written(tensor):
+                live.destination.mark(name)
     tracer.finish()
     _replace_kept_placeholders(module, tracer)
 
@@ -143,8 +157,8 @@ def check_gaps(gaps: Sequence[Gap], checkpoint: Checkpoint, allowed: Collection[
         )
 
 
-def _placeholders(items: Iterable[Item], tracer: Tracer) -> Iterator[tuple[str, torch.Tensor]]:
-    return ((item.name, tracer.placeholder(item)) for item in items)
+def _placeholders(outputs: Iterable[Output], tracer: Tracer) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((output.name, tracer.placeholder(output)) for output in outputs)
 
 
 def _gaps(module: nn.Module, tracer: Tracer, loaded: Collection[object] | None) -> Iterator[Gap]:
@@ -161,7 +175,7 @@ def _gaps(module: nn.Module, tracer: Tracer, loaded: Collection[object] | None) 
 def _is_complete(checkpoint: Checkpoint) -> bool:
     """Whether a family that weightlib knows finds every tensor there, in the right shape."""
     try:
-        return plan_model(checkpoint, LoadConfig()).family is not None
+        return bool(plan_of(checkpoint, LoadConfig()).family_roots)
     except WeightlibError:
         return False
 

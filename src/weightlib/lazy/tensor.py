@@ -68,8 +68,8 @@ class Lazy(NamedTuple):
         if isinstance(storage, Pieces):
             files = " and ".join(str(getattr(piece.storage, "name", "memory")) for piece in storage.tensors)
             raise CheckpointError(
-                f"{tensor.name} is a duplicate: it is in {files}, and no index says which to use. "
-                "Remove the stale file, or pass the wanted file or index as the source"
+                f"{tensor.name} is stored in {len(storage.tensors)} files, {files}, and no index says which duplicate "
+                "to use. Remove the stale file, or pass the wanted file or index as the source"
             )
         return cls.whole(tensor, tensor.shape, tensor.dtype)
 

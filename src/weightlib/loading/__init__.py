@@ -1,1 +1,1 @@
-"""Whole models: planning one rank's load, its result, and updating that in place."""
+"""The entry points, and the destinations that they write a plan to."""

@@ -1,63 +1,103 @@
 """Remembers where loaded weights came from, so that a later reload can go back to the base bytes."""
 
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 
-from weightlib.checkpoint import Checkpoint, Handle, Source, Storage, StoredTensor
+from weightlib.checkpoint import Checkpoint, Source, Storage, StoredTensor
 from weightlib.checkpoint.wrappers import clean_name
-from weightlib.errors import ReadError
-from weightlib.lazy.tensor import in_memory
+from weightlib.lazy.sources import sources
+from weightlib.lazy.storage import Pieces
+from weightlib.lazy.tensor import Lazy, in_memory, patchwork
+from weightlib.loading.borrowed import BorrowedTensor
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.option import Adapter
-
-_STRETCHES = 16
-
-
-class Lent(Storage):
-    """Stands for a caller's tensor, which may since have been changed or freed. It cannot be read itself."""
-
-    def __init__(self, name: str, tensor: torch.Tensor | None = None, *, hold: bool = False) -> None:
-        self.name, self.size = name, 0
-        self._held = tensor if hold else None
-        self._tensor = None if tensor is None else weakref.ref(tensor)
-        #: Fused optimizers do not touch a tensor's version counter, so only its bits can show a change.
-        self.checksum = None if tensor is None else _checksum(tensor)
-
-    def unchanged_tensor(self) -> torch.Tensor | None:
-        tensor = self._tensor() if self._tensor else None
-        return tensor if tensor is not None and _checksum(tensor) == self.checksum else None
-
-    def prepare(self) -> None:
-        self.open()
-
-    def open(self) -> Handle:
-        raise ReadError(
-            f"{self.name} is needed again, but it came from a stream, or from a tensor in memory that has since "
-            "been changed or freed: pass the source to reload as well"
-        )
+from weightlib.planner.rank_plan import RankPlan
+from weightlib.runtime.executor import Executor
+from weightlib.weights.stored import same_bits
 
 
-def remembered(checkpoint: Checkpoint, source: object = None, *, hold: bool = False) -> Checkpoint:
-    """The checkpoint with its tensors in memory only lent. `source` has the caller's own objects for them."""
-    if checkpoint.folder is not None:
-        return checkpoint
-    originals = {}
-    if isinstance(source, Mapping) and not isinstance(source, Checkpoint):
-        originals = {clean_name(name): tensor for name, tensor in source.items()}
-    tensors = {
-        name: stored._replace(storage=Lent(name, originals.get(name, stored.storage), hold=hold))
-        if isinstance(stored.storage, torch.Tensor)
-        else stored
-        for name, stored in checkpoint.tensors.items()
-    }
-    return replace(checkpoint, tensors=tensors)
+class Base:
+    """The last complete source, and what partial updates have replaced of it."""
+
+    def __init__(self, plan: RankPlan, source: object = None, *, hold: bool = False) -> None:
+        """`source` has the caller's own objects for tensors in memory. Unless `hold`, they are not kept alive."""
+        #: Where a tensor's values are now, if that is not what `headers` says.
+        self.replaced: dict[str, StoredTensor] = {}
+        checkpoint, originals = plan.checkpoint, originals_of(source, plan.checkpoint.dropped_prefix)
+        tensors = checkpoint.tensors
+        kinds = {type(tensor.storage) for tensor in tensors.values()}
+        if plan.read_early or not all(issubclass(kind, Storage) for kind in kinds):
+            tensors = {name: self._header(stored, plan, originals, hold) for name, stored in tensors.items()}
+        #: What partial updates are planned on. It needs no side file, since those may have changed or gone.
+        self.headers = replace(checkpoint, tensors=tensors, config=plan.model_config, folder=None)
+
+    def holds(self, tensor: StoredTensor) -> bool:
+        """Whether a plan's source is the base's, rather than an adapter's or a constant."""
+        own = self.headers.tensors.get(tensor.name)
+        if own is not None and isinstance(own.storage, Pieces):
+            return any(piece.storage is tensor.storage for piece in own.storage.tensors)
+        return own is not None and own.storage is tensor.storage
+
+    def current(self, name: str) -> StoredTensor:
+        """Where to read a tensor now. If it has been changed or freed, reading it raises."""
+        stored = self.replaced.get(name) or self.headers.tensors[name]
+        tensor = stored.storage.if_unchanged() if isinstance(stored.storage, BorrowedTensor) else None
+        return stored if tensor is None else in_memory(tensor.detach(), name)
+
+    def are_equal(self, first: str, second: str) -> bool:
+        pair = [self.replaced.get(name) or self.headers.tensors[name] for name in (first, second)]
+        if any(isinstance(tensor.storage, BorrowedTensor) for tensor in pair):
+            sums = [getattr(tensor.storage, "checksum", None) for tensor in pair]
+            return sums[0] is not None and sums[0] == sums[1]
+        return same_bits(*Executor().tensors(list(map(Lazy.stored, pair)), torch.device("cpu")))
+
+    def forget(self, name: str) -> None:
+        tensors = {other: tensor for other, tensor in self.headers.tensors.items() if other != name}
+        self.headers = replace(self.headers, tensors=tensors)
+
+    def _header(
+        self, stored: StoredTensor, plan: RankPlan, originals: Mapping[str, torch.Tensor], hold: bool
+    ) -> StoredTensor:
+        """A tensor that is in one place, so that a plan's patches show exactly what depends on it."""
+        name = stored.name
+        if name in plan.read_early:
+            return in_memory(plan.read_early[name], name)
+        if name in plan.joined:
+            stored = patchwork(name, plan.joined[name])
+        kept = remembered(stored, originals.get(name), hold=hold)
+        if isinstance(kept.storage, Lazy):
+            self.replaced[name] = kept
+            return gone(stored)
+        return kept
+
+
+def remembered(stored: StoredTensor, original: torch.Tensor | None = None, *, hold: bool = False) -> StoredTensor:
+    """What to keep of a tensor: its place in files, or a borrowed `original` of data in memory."""
+    data = stored.storage
+    if isinstance(data, torch.Tensor):
+        tensor = data if hold and original is None else original
+        return stored._replace(storage=BorrowedTensor(stored.name, tensor, hold=hold))
+    if isinstance(data, Lazy) and not all(isinstance(tensor.storage, Storage) for tensor in sources(data)):
+        return gone(stored)
+    return stored
+
+
+def originals_of(source: object, prefix: str = "") -> dict[str, torch.Tensor]:
+    """The caller's own tensor objects, which outlive the detached ones of a checkpoint, by their cleaned names."""
+    if isinstance(source, Checkpoint):
+        return {name: t.storage for name, t in source.tensors.items() if isinstance(t.storage, torch.Tensor)}
+    items = source.items() if isinstance(source, Mapping) else ()
+    return {clean_name(clean_name(name).removeprefix(prefix)): tensor for name, tensor in items}
+
+
+def gone(stored: StoredTensor) -> StoredTensor:
+    return StoredTensor(stored.name, stored.dtype, stored.shape, BorrowedTensor(stored.name))
 
 
 def pinned(adapters: Sequence[OpenAdapter]) -> list[Adapter] | None:
-    """The adapters as they are now, so that a later partial reload cannot mix in a newer version of one."""
+    """The adapters as they are now, so that a later reload cannot take a newer version of one."""
     kept = []
     for adapter in adapters:
         files: Source = adapter.checkpoint
@@ -66,23 +106,3 @@ def pinned(adapters: Sequence[OpenAdapter]) -> list[Adapter] | None:
             files = {name: t.storage.to("cpu", copy=True) for name, t in tensors if isinstance(t.storage, torch.Tensor)}
         kept.append(Adapter(files, adapter.weight, config=adapter.config))
     return kept or None
-
-
-def gone(stored: StoredTensor) -> StoredTensor:
-    return StoredTensor(stored.name, stored.dtype, stored.shape, Lent(stored.name))
-
-
-def revived(stored: StoredTensor) -> StoredTensor:
-    """The lent tensor itself, if it is still as it was."""
-    tensor = stored.storage.unchanged_tensor() if isinstance(stored.storage, Lent) else None
-    return stored if tensor is None else in_memory(tensor.detach(), stored.name)
-
-
-def _checksum(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Sums of 64-bit words, taken in stretches so that moved rows show too."""
-    data = tensor.detach().reshape(-1).contiguous().view(torch.uint8)
-    if data.storage_offset() % 8:
-        data = data.clone()
-    whole = len(data) - len(data) % (8 * _STRETCHES)
-    sums = data[:whole].view(torch.int64).view(_STRETCHES, -1).sum(1).tolist() if whole else []
-    return hash(tuple(sums)), hash(tuple(data[whole:].tolist()))

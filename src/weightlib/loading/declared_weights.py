@@ -4,16 +4,19 @@ from numbers import Integral
 
 import torch
 
-from weightlib.checkpoint import Source, open_checkpoint
+from weightlib.checkpoint import Checkpoint, Source
 from weightlib.errors import ConfigError
+from weightlib.loading.group import lone_executor
+from weightlib.loading.lora_share import LoraShare as LoraShare
+from weightlib.loading.lora_share import load_share
+from weightlib.loading.new_tensors import load_new
+from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.option import open_adapters
 from weightlib.options import LoadConfig, resolve_options
 from weightlib.planner.planner import Planner
-from weightlib.planner.unmerged import LoraShare as LoraShare
+from weightlib.planner.resolving import resolve_whole
 from weightlib.planner.unmerged import UnmergedPlan, open_unmerged
-from weightlib.runtime.executor import Executor
 from weightlib.weights.module import PostProcess, WeightModule
-from weightlib.weights.names import Names
 
 
 def declared_options(config: LoadConfig | None, device: torch.device | str | None) -> LoadConfig:
@@ -38,14 +41,9 @@ def load(
     post_process: PostProcess | None,
 ) -> dict[str, torch.Tensor]:
     options = declared_options(config, device)
-    names = Names(open_checkpoint(source, revision=options.revision))
-    adapters = open_adapters(options.lora)
-    planner = Planner(names, options, adapters)
-    planner.add(weight, checked_layer(layer), called=True)
-    for adapter in adapters:
-        with planner.problems.collect():
-            adapter.check_all_used(whole_model=False)
-    return planner.finish().run(Executor(options.reader), post_process).tensors
+    checkpoint, adapters = resolve_whole(source, options), open_adapters(options.lora)
+    plan = _planner(weight, checkpoint, layer, options, adapters).plan()
+    return load_new(plan, lone_executor(options), post_process).tensors
 
 
 def load_lora(
@@ -57,10 +55,18 @@ def load_lora(
     lora_name: str,
 ) -> LoraShare:
     options = declared_options(config, device)
-    checkpoint = open_checkpoint(source, revision=options.revision)
+    checkpoint = resolve_whole(source, options)
     adapter = open_unmerged(checkpoint, lora_name)
-    planner = Planner(Names(checkpoint), options, [adapter])
+    plan = UnmergedPlan(adapter, _planner(weight, checkpoint, layer, options, [adapter]))
+    return load_share(plan, lone_executor(options))
+
+
+def _planner(
+    weight: WeightModule, checkpoint: Checkpoint, layer: int | None, options: LoadConfig, adapters: list[OpenAdapter]
+) -> Planner:
+    planner = Planner(checkpoint, options, adapters)
     planner.add(weight, checked_layer(layer), called=True)
-    with planner.problems.collect():
-        adapter.check_all_used(whole_model=False)
-    return UnmergedPlan(adapter, planner).run(Executor(options.reader))
+    for adapter in adapters:
+        with planner.problems.collect():
+            adapter.check_all_used(whole_model=False)
+    return planner

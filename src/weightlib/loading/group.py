@@ -4,7 +4,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.planner.model import PlannedModel
+from weightlib.options import LoadConfig
+from weightlib.planner.rank_plan import RankPlan
 from weightlib.runtime.executor import Executor
 
 if TYPE_CHECKING:
@@ -13,7 +14,14 @@ if TYPE_CHECKING:
     from weightlib.cluster import Team
 
 
-class Teamwork:
+def lone_executor(options: LoadConfig, progress: bool = False) -> Executor:
+    """For reading that no other rank takes part in."""
+    return Executor(options.reader, progress)
+
+
+class LoadGroup:
+    """The ranks of a process group, or with `None` this one alone."""
+
     def __init__(self, group: "ProcessGroup | None") -> None:
         self._team: Team | None = None
         if group is not None:
@@ -25,14 +33,15 @@ class Teamwork:
         """An error in the block, on any rank, is raised on all."""
         return self._team.together() if self._team else nullcontext()
 
-    def executor(self, checkpoint: Checkpoint, model: PlannedModel) -> Executor:
-        """Raises unless all ranks are loading the same thing. Each must then run it the same number of times."""
-        options = model.blueprint.options
-        if self._team is None:
-            return Executor(options.reader, options.progress)
-        from weightlib.planner.presharded import RankFiles
+    def executor(self, plan: RankPlan, source: Checkpoint | None = None) -> Executor:
+        """Raises unless all ranks are loading the same thing. Each must then run it the same number of times.
 
-        adapters = [(a.checkpoint, [a.settings, a.weight]) for a in model.adapters]
-        listing = checkpoint.listing if isinstance(checkpoint, RankFiles) else None
-        self._team.agree(checkpoint, options, adapters, listing)
+        `source` is what will be read, if that is not the plan's own checkpoint.
+        """
+        options = plan.config
+        if self._team is None:
+            return lone_executor(options, options.progress)
+        checkpoint = plan.checkpoint if source is None else source
+        adapters = [(a.checkpoint, [a.settings, a.weight]) for a in plan.adapters if plan.rank_files is None]
+        self._team.agree(checkpoint, options, adapters, plan.rank_files)
         return self._team.executor(options)

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from torch import nn
 
-from weightlib.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
 from weightlib.loading.parameters import Slot
-from weightlib.planner.model import PlannedModel, plan_model
 from weightlib.planner.outputs import Output
+from weightlib.planner.rank_plan import RankPlan
+from weightlib.planner.resolving import plan_of
 from weightlib.weights.names import any_of
 
 _LEGACY_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
@@ -29,23 +29,19 @@ class Matches(NamedTuple):
 
 class Matcher:
     def __init__(
-        self,
-        module: nn.Module,
-        slots: dict[str, Slot],
-        rename: Callable[[str], str] | None,
-        ignore: str | Sequence[str],
+        self, module: nn.Module, slots: dict[str, Slot], rename: Callable[[str], str] | None, plan: RankPlan
     ) -> None:
-        patterns = [ignore] if isinstance(ignore, str) else ignore
-        if not (rename is None or callable(rename)) or not isinstance(patterns, Sequence):
-            raise ConfigError("rename must be a function of a name, and ignore a list of regular expressions")
-        self._module, self._slots = module, slots
+        if not (rename is None or callable(rename)):
+            raise ConfigError("rename must be a function of a name")
+        self._module, self._slots, self._plan = module, slots, plan
         self._rename = rename or str
-        self._is_ignored = _any_of(patterns)
+        self._is_ignored = any_of(plan.config.ignore)
         self._prefix = f"{prefix}." if (prefix := getattr(module, "base_model_prefix", "")) else ""
+        self._roots = (plan.root, *plan.family_roots) if plan.family_roots else ("",)
 
-    def match(self, checkpoint: Checkpoint, model: PlannedModel, outputs: Mapping[str, Output]) -> Matches:
+    def match(self, outputs: Mapping[str, Output]) -> Matches:
         """Raises unless every output has a place and every parameter has an output."""
-        roots = (model.root, *model.family.roots) if model.family else ("",)
+        plan, roots = self._plan, self._roots
         problems = Problems()
         matched: dict[str, Output] = {}
         unplaced: dict[str, Output] = {}
@@ -55,16 +51,16 @@ class Matcher:
                 unplaced[name] = output
             elif matched.setdefault(place, output) is not output:
                 problems.add(CheckpointError(f"{name} and {matched[place].name} both match {place}: pass rename="))
-        if unplaced and model.family and model.blueprint.options.layout == "checkpoint":
-            self._match_fused(checkpoint, model, roots, unplaced, matched)
-        for name, other in model.blueprint.ties.same.items():
+        if unplaced and plan.family_roots and plan.config.layout == "checkpoint":
+            self._match_fused(unplaced, matched)
+        for name, other in plan.ties.aliases.items():
             if (place := self._find(name, roots)) is not None:
                 matched.setdefault(place, outputs[other])
 
-        self._report_unfilled(matched, unplaced, checkpoint, problems)
+        self._report_unfilled(matched, unplaced, problems)
         placed = [output.name for output in matched.values()]
         for name in unplaced:
-            is_copy = model.blueprint.ties.same.get(name) in placed
+            is_copy = plan.ties.aliases.get(name) in placed
             if not (is_copy or self._may_leave_out(name, roots, placed)):
                 problems.add(
                     CheckpointError(
@@ -86,6 +82,8 @@ class Matcher:
         names = [name, *(name.removesuffix(old) + new for old, new in _LEGACY_ENDINGS.items() if name.endswith(old))]
         # transformers keeps a stack of experts as a bare parameter.
         names += [name.removesuffix(".weight")] if ".experts." in name else []
+        # The module may be the very one that put the prefix there.
+        names += [dropped + each for each in names if (dropped := self._plan.checkpoint.dropped_prefix)]
         for each in names:
             yield each
             yield self._prefix + each
@@ -95,19 +93,12 @@ class Matcher:
                     yield root + each.removeprefix(roots[0])
                     yield (root + each.removeprefix(roots[0])).removeprefix(self._prefix)
 
-    def _match_fused(
-        self,
-        checkpoint: Checkpoint,
-        model: PlannedModel,
-        roots: Sequence[str],
-        unplaced: dict[str, Output],
-        matched: dict[str, Output],
-    ) -> None:
+    def _match_fused(self, unplaced: dict[str, Output], matched: dict[str, Output]) -> None:
         """Try the fused layout's names, where fusing only renames a tensor or stacks experts."""
         by_weight: dict[str, list[Output]] = defaultdict(list)
         for output in unplaced.values():
             by_weight[output.declared].append(output)
-        fused_roots = ("model.", *roots)
+        fused_roots = ("model.", *self._roots)
         wanted = {
             name: place for name in by_weight if (place := self._find(name, fused_roots)) and place not in matched
         }
@@ -115,7 +106,7 @@ class Matcher:
         for name, place in wanted.items():
             stored = by_weight[name]
             if all(output.expert is not None and output.packed is None for output in stored):
-                fused = fused or plan_model(checkpoint, model.blueprint.options.replace(layout="fused")).blueprint
+                fused = fused or plan_of(self._plan.checkpoint, self._plan.config.replace(layout="fused"))
                 matched[place] = fused.outputs[name]
             elif len(stored) == 1 and stored[0].same_when_fused:
                 matched[place] = stored[0]
@@ -125,7 +116,7 @@ class Matcher:
                 del unplaced[output.name]
 
     def _report_unfilled(
-        self, matched: Mapping[str, Output], unplaced: Mapping[str, Output], checkpoint: Checkpoint, problems: Problems
+        self, matched: Mapping[str, Output], unplaced: Mapping[str, Output], problems: Problems
     ) -> None:
         filled = {self._slots[name] for name in matched}
         unfilled = [slot for slot in dict.fromkeys(self._slots.values()) if slot not in filled]
@@ -136,8 +127,8 @@ class Matcher:
                 hint = did_you_mean(slot.name, unplaced) if n < _HINTS else ""
                 problems.add(
                     CheckpointError(
-                        f"the {kind} {slot.name} gets no value from {checkpoint.name}{hint}: check the module's "
-                        "config and the layout, pass rename=, or list it in ignore= and fill it yourself"
+                        f"the {kind} {slot.name} gets no value from {self._plan.checkpoint.name}{hint}: check "
+                        "the module's config and the layout, pass rename=, or list it in ignore= and fill it yourself"
                     )
                 )
             elif slot.local.is_meta:
@@ -157,7 +148,7 @@ class Matcher:
         if not self._prefix:
             return False
         # A transformers model: it may list the tensor, switch its submodule off, or have another task's head.
-        is_listed = _any_of(getattr(self._module, "_keys_to_ignore_on_load_unexpected", None) or ())
+        is_listed = any_of(getattr(self._module, "_keys_to_ignore_on_load_unexpected", None) or ())
         if any(is_listed(spelling) or self._is_switched_off(spelling) for spelling in spellings):
             return True
         is_head = not name.startswith(self._prefix) and any(other.startswith(self._prefix) for other in placed)
@@ -172,10 +163,3 @@ class Matcher:
             if not isinstance(owner, nn.Module):
                 break
         return owner is None
-
-
-def _any_of(patterns: Sequence[str]) -> Callable[[str], object]:
-    try:
-        return any_of(patterns)
-    except re.error as error:
-        raise ConfigError(f"ignore={list(patterns)} is not a list of regular expressions: {error}") from error

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from weightlib.checkpoint.wrappers import clean_name
-from weightlib.errors import ConfigError, SplitError
+from weightlib.errors import SplitError
 from weightlib.lazy.tensor import Lazy
+from weightlib.loading.destination import is_plain
 from weightlib.splits import Selection
 
 
@@ -89,7 +90,7 @@ def slots_of(module: nn.Module) -> dict[str, Slot]:
     slots: dict[str, Slot] = {}
     for place, tensor in _tensors(module):
         persistent = place.attribute not in place.owner._non_persistent_buffers_set
-        slots[place.name] = by_tensor.setdefault(_identity(place.name, tensor), Slot(tensor, persistent=persistent))
+        slots[place.name] = by_tensor.setdefault(_identity(tensor), Slot(tensor, persistent=persistent))
         slots[place.name].places.append(place)
     # Building a transformers model on the meta device can undo its ties, but it still lists them.
     for name, other in (getattr(module, "all_tied_weights_keys", None) or {}).items():
@@ -108,11 +109,9 @@ def _tie(slots: dict[str, Slot], name: str, other: str) -> None:
         slots.update((place.name, kept) for place in slot.places)
 
 
-def _identity(name: str, tensor: torch.Tensor) -> object:
+def _identity(tensor: torch.Tensor) -> object:
     """Equal for tensors that are tied, as one object or through `.data`."""
-    if nn.parameter.is_lazy(tensor):
-        raise ConfigError(f"{name} is a lazy parameter with no shape yet: run the module once first")
-    if tensor.is_meta or _is_dtensor(tensor) or not tensor.numel():
+    if nn.parameter.is_lazy(tensor) or tensor.is_meta or not is_plain(tensor) or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 

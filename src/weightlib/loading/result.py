@@ -8,15 +8,17 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
+from typing_extensions import Unpack
 
 from weightlib.checkpoint import Source
 from weightlib.errors import QuantError, UnknownNameError, did_you_mean
-from weightlib.loading.group import Teamwork
+from weightlib.keywords import ReloadOptions
+from weightlib.loading.group import LoadGroup
 from weightlib.loading.reload import Stream, reload
 from weightlib.loading.resident import Resident
 from weightlib.options import LoadConfig
-from weightlib.planner.model import Share
 from weightlib.planner.outputs import PackedModule, packed_modules
+from weightlib.planner.share import Share
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -42,7 +44,7 @@ class Weights(Mapping[str, torch.Tensor]):
     def __init__(self, resident: Resident, stats: LoadStats) -> None:
         self.stats = stats
         self._resident = resident
-        self._tensors, self._outputs = resident.tensors, resident.outputs
+        self._tensors, self._outputs = resident.destination.tensors, resident.outputs
 
     @property
     def config(self) -> LoadConfig:
@@ -82,17 +84,17 @@ class Weights(Mapping[str, torch.Tensor]):
         *,
         partial: bool = False,
         group: "ProcessGroup | None" = None,
-        **changes: Any,
+        **changes: Unpack[ReloadOptions],
     ) -> Self:
         """Put new values at the same addresses.
 
         `source` is anything that `load` takes, or a stream of (name, full tensor) pairs; with `partial`, it may
-        hold only some tensors. `changes` may set `lora` (`None` removes the adapter), `expert_placement` and
-        `revision`. Without a source, only what they affect is read again. A failure after the first write
-        raises `StaleWeightsError`, and any later reload that succeeds mends those tensors.
+        hold only some tensors. `changes` may set `lora` (`None` removes the adapter), `expert_placement`,
+        `revision`, `family` and `ignore`. Without a source, only what they affect is read again. A failure
+        after the first write raises `StaleWeightsError`, and any later reload that succeeds mends those tensors.
         """
         started = time.perf_counter()
-        bytes_read = reload(self._resident, source, partial, changes, Teamwork(group))
+        bytes_read = reload(self._resident, source, partial, changes, LoadGroup(group))
         self.stats = LoadStats(bytes_read, self.stats.bytes_kept, time.perf_counter() - started)
         return self
 
@@ -117,6 +119,12 @@ class Weights(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self._tensors)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"resident": self._resident, "stats": self.stats}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Weights.__init__(self, **state)
 
     def __repr__(self) -> str:
         return f"<Weights: {len(self)} tensors, {self.stats.bytes_kept:,} bytes on {self.config.device}>"

@@ -1,198 +1,121 @@
-"""The state of one reload: which writes are due, and the tensors that have arrived for them."""
+"""One reload under way: which writes are due, and the tensors that have come for them."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import torch
 
-from weightlib.checkpoint import Checkpoint, Storage, StoredTensor
-from weightlib.errors import CheckpointError, StaleWeightsError, WeightlibError
-from weightlib.lazy.sources import Substitution, sources, unaliased
-from weightlib.lazy.tensor import Lazy, in_memory
-from weightlib.loading.arrivals import Arrivals
-from weightlib.loading.base import gone, pinned, revived
-from weightlib.loading.resident import WHOLE, Resident, Spot, Write, writes_for
-from weightlib.options import LoadConfig
-from weightlib.planner.model import PlannedModel
+from weightlib.checkpoint import Checkpoint, StoredTensor
+from weightlib.errors import CheckpointError, ReadError
+from weightlib.lazy.sources import Substitution, sources
+from weightlib.lazy.storage import Pieces
+from weightlib.lazy.tensor import in_memory
+from weightlib.loading.base import Base, gone, originals_of, remembered
+from weightlib.loading.destination import Write
+from weightlib.loading.group import lone_executor
+from weightlib.loading.incoming_names import IncomingNames
+from weightlib.loading.resident import Resident
+from weightlib.loading.write_plan import PlannedWrite, WritePlan
 from weightlib.runtime.executor import Executor
 
 
-def adapted_spots(writes: Iterable[Write], base: Checkpoint) -> dict[str, set[Spot]]:
-    """The parts that are made from more than the base's tensors."""
-    spots = defaultdict(set)
-    for write in writes:
-        if any(not _is_of(base, tensor) for value in write.values for tensor in sources(value)):
-            for name in write.names:
-                spots[name].add(write.spot)
-    return dict(spots)
-
-
 class Update:
-    def __init__(self, resident: Resident, base: Checkpoint, model: PlannedModel) -> None:
-        self.resident, self.base, self.model = resident, base, model
-        self.alone = Executor(resident.options.reader)
-        self._writes = writes_for(resident, model)
-        self._adapted = adapted_spots(self._writes, base) if model.adapters else {}
-        self._due: set[int] = set()
-        self._done: set[int] = set()
-        self._arrived: dict[str, StoredTensor] = {}
+    """If its plan was made on the base's headers, tensors that it is not given are read from the base."""
+
+    def __init__(self, resident: Resident, write_plan: WritePlan, due: Iterable[int], base: Base | None) -> None:
+        """`base` is what the weights will remember as their source."""
+        self.write_plan, self.base = write_plan, base
+        #: The source whose tensors came by name, if they came all at once.
+        self.source: Checkpoint | None = None
+        self.alone = lone_executor(resident.options)
         #: What the base will hold in place of its own tensors, if this succeeds.
-        self._replaced: dict[str, StoredTensor] = {}
-        self._revived: dict[str, StoredTensor] = {}
-        self._unaliased = unaliased(resident.tensors.values())
-        self._needs: list[set[str]] = []
-        self._needed_by: dict[str, list[int]] = defaultdict(list)
+        self.replaced: dict[str, StoredTensor] = {}
+        self._resident = resident
+        self._due = set(due)
+        self._done: set[int] = set()
+        #: The given tensors that some write still needs, and those of the base that one has needed.
+        self._given: dict[str, StoredTensor] = {}
+        self._reused: dict[str, StoredTensor] = {}
 
-    def choose_all(self, kept: Mapping[str, StoredTensor]) -> None:
-        self._replaced = dict(kept)
-        self._due.update(range(len(self._writes)))
+    def receive(self, source: Checkpoint, original: object) -> None:
+        """Take some or all of the base's tensors. `original` is the source as the caller gave it."""
+        self.source = source
+        accepted = self._incoming.accept(source)
+        self._take(accepted, originals_of(original, self._incoming.prefix))
 
-    def choose_changed(self, swaps_adapter: bool) -> None:
-        """The writes that a new adapter or placement calls for, and those that mend an earlier failure."""
-        resident = self.resident
-        dirty: dict[str, set[Spot]] = defaultdict(set)
-        for spots in (resident.stale, *((resident.adapted, self._adapted) if swaps_adapter else ())):
-            for name, found in spots.items():
-                dirty[name] |= found
-        present = defaultdict(set)
-        for write in self._writes:
-            for name in write.names:
-                present[name].add(write.spot)
-        # Where the old parts and the new do not line up, the whole output is written.
-        whole = {name for name, spots in dirty.items() if not spots <= present[name]}
-        for n, write in enumerate(self._writes):
-            if any(
-                name in whole or write.spot in dirty.get(name, ()) or self._moved(name, write.spot)
-                for name in write.names
-            ):
-                self._due.add(n)
-        self._choose_checks(swaps_adapter)
-
-    def _choose_checks(self, swaps_adapter: bool) -> None:
-        """Those that read what a due write reads or a new adapter, or may concern an expert that has moved."""
-        due = {t.name for n in self._due for value in self._writes[n].values for t in sources(value)}
-        moved = self.resident.share.experts != self.model.share.experts
-        for n, write in enumerate(self._writes):
-            read = () if write.names else sources(write.values[0])
-            if any(moved or t.name in due or (swaps_adapter and not _is_of(self.base, t)) for t in read):
-                self._due.add(n)
-
-    def expect_arrivals(self) -> Arrivals:
-        for n, write in enumerate(self._writes):
-            self._needs.append({t.name for value in write.values for t in sources(value) if _is_of(self.base, t)})
-            for name in self._needs[n]:
-                self._needed_by[name].append(n)
-        return Arrivals(self.base, self.model)
-
-    def receive(self, tensors: Mapping[str, StoredTensor], kept: Mapping[str, StoredTensor]) -> None:
-        for name, tensor in tensors.items():
-            self._replaced[name] = kept[name] if name in kept else gone(tensor)
-            if name in self._needed_by:
-                self._arrived[name] = tensor
-                self._due.update(self._needed_by[name])
-
-    def stream(self, batches: Iterable[Mapping[str, StoredTensor]]) -> None:
+    def stream(self, batches: Iterable[Checkpoint], partial: bool) -> None:
         """Write each tensor before asking for the next, since the stream may reuse its memory."""
-        for accepted in batches:
-            self.receive(accepted, {})
-            touched = {n for name in accepted for n in self._needed_by.get(name, ())}
-            ready = [n for n in sorted(touched) if self._needs[n] <= self._replaced.keys()]
-            self.write(self.checked(ready, self.alone), self.alone)
-            for held in {name for n in touched for name in self._needs[n]} & self._arrived.keys():
-                data = self._arrived[held].storage
-                if self._done.issuperset(self._needed_by[held]):
-                    del self._arrived[held]
-                elif held in accepted and isinstance(data, torch.Tensor):
-                    self._arrived[held] = in_memory(data.clone(), held)
+        needs, needed_by = self.write_plan.needs, self.write_plan.needed_by
+        for accepted in map(self._incoming.accept, batches):
+            self._take(accepted, {})
+            touched = {n for name in accepted for n in needed_by.get(name, ())}
+            ready = [n for n in sorted(touched) if needs[n] <= self.replaced.keys()]
+            self._write(ready, self.alone)
+            for name in {name for n in ready for name in needs[n]} | (accepted.keys() & self._given.keys()):
+                if self._done.issuperset(needed_by[name]):
+                    self._given.pop(name, None)
+                elif name in accepted and isinstance(data := accepted[name].storage, torch.Tensor):
+                    self._given[name] = in_memory(data.clone(), name)
+        if not partial:
+            self.require_all()
+        self.write_remaining(self.alone)
 
     def require_all(self) -> None:
-        if absent := [name for name in self._needed_by if name not in self._replaced]:
+        if absent := [name for name in self.write_plan.needed_by if name not in self.replaced]:
             advice = "is missing from the new tensors: pass every tensor, or partial=True"
             raise CheckpointError(*(f"{name} {advice}" for name in absent))
         # What this rank did not need and was not given is out of date all the same.
-        self._replaced = {name: gone(tensor) for name, tensor in self.base.tensors.items()} | self._replaced
+        headers = self.write_plan.plan.checkpoint.tensors
+        self.replaced |= {name: gone(tensor) for name, tensor in headers.items() if name not in self.replaced}
 
-    def remaining(self) -> list[int]:
-        return sorted(self._due - self._done)
+    def write_remaining(self, executor: Executor) -> None:
+        self._write(sorted(self._due - self._done), executor)
 
-    def checked(self, numbers: Sequence[int], executor: Executor) -> list[Write]:
-        """These writes on their actual sources, once all that can fail without writing has been tried."""
-        actual = Substitution(self._actual)
-        writes = [
-            self._writes[n]._replace(values=[self._unaliased(actual(v)) for v in self._writes[n].values])
-            for n in numbers
-        ]
-        files = {t.storage for w in writes for v in w.values for t in sources(v) if isinstance(t.storage, Storage)}
-        for file in sorted(files, key=lambda file: file.name):
-            file.prepare()
-            file.check_unchanged()
-        executor.tensors([value for w in writes if not w.names for value in w.values], torch.device("cpu"))
+    @cached_property
+    def _incoming(self) -> IncomingNames:
+        assert self.write_plan.spellings is not None
+        return IncomingNames(self.write_plan.spellings, self.write_plan.plan.config.ignore)
+
+    def _take(self, tensors: Mapping[str, StoredTensor], originals: Mapping[str, torch.Tensor]) -> None:
+        needed_by = self.write_plan.needed_by
+        for name, tensor in tensors.items():
+            self.replaced[name] = remembered(tensor, originals.get(name))
+            if name in needed_by:
+                self._given[name] = tensor
+                self._due.update(needed_by[name])
+
+    def _write(self, numbers: Sequence[int], executor: Executor) -> None:
+        """Put the writes on their actual sources, try all that can fail without writing, and write."""
+        writes = [self.write_plan.writes[n] for n in numbers]
+        if self.write_plan.base is not None:
+            actual = Substitution(self._actual)
+            writes = [write._replace(values=list(map(actual, write.values))) for write in writes]
+        self._check_adapters(writes)
+        checks = [write.values[0] for write in writes if not write.names and write.rebuild is None]
+        destination = self._resident.destination
+        destination.check(checks, (value for write in writes for value in write.values), executor)
         self._done.update(numbers)
-        return [write for write in writes if write.names]
-
-    def write(self, writes: Sequence[Write], executor: Executor) -> None:
+        patches = [Write(w.names[0], w.values[0], w.region) for w in writes if w.names and w.rebuild is None]
+        destination.write(patches, executor)
         for write in writes:
-            for name in write.names:
-                self.resident.stale.setdefault(name, set()).add(write.spot)
-        executor.fill((w.values[0], w.target) for w in writes if isinstance(w.target, torch.Tensor))
-        for write in writes:
-            if callable(write.target):
-                write.target(write.values, self.alone)
-
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            stale = sorted(self.resident.stale)
-            stale += [name for name, other in self.resident.shared.items() if other in self.resident.stale]
-            if not stale:
-                raise
-            note = f"these tensors are now stale, until a reload succeeds: {', '.join(stale)}"
-            if not isinstance(error, Exception):
-                error.add_note(note)
-                raise
-            causes = error.problems if isinstance(error, WeightlibError) else (repr(error),)
-            raise StaleWeightsError(note, *causes, stale=stale) from error
-
-    def commit(self, options: LoadConfig) -> None:
-        resident, model = self.resident, self.model
-        resident.options, resident.share, resident.adapted = options, model.share, self._adapted
-        resident.adapters, resident.model_config = pinned(model.adapters), self.base.config
-        # Without its folder, a base that is partly replaced cannot be mistaken for the files.
-        if any(tensor is not self.base.tensors[name] for name, tensor in self._replaced.items()):
-            self.base = replace(self.base, tensors=self.base.tensors | self._replaced, folder=None)
-        resident.base = self.base if model.planner else None
-        resident.stale.clear()
-        # The outputs' records would keep the first source alive, if it was in memory.
-        for name, output in resident.outputs.items():
-            resident.outputs[name] = output._replace(source=Lazy(output.shape, output.dtype, ()), expert=None)
+            if write.rebuild is not None:
+                write.rebuild.run(write.values, self._resident, self.alone)
 
     def _actual(self, tensor: StoredTensor) -> StoredTensor:
-        if not _is_of(self.base, tensor):
+        base, name = self.write_plan.base, tensor.name
+        if base is None or not base.holds(tensor):
             return tensor
-        name = tensor.name
-        if name not in self._arrived and name not in self._revived:
-            self._revived[name] = revived(self.base.tensors[name])
-        actual = self._arrived.get(name) or self._revived[name]
-        if actual.storage is tensor.storage or name in self.base.pieces:
-            return tensor
-        return actual
+        if name not in self._given and name not in self._reused:
+            self._reused[name] = base.current(name)
+        actual = self._given.get(name) or self._reused[name]
+        return tensor if actual.storage is tensor.storage or isinstance(actual.storage, Pieces) else actual
 
-    def _moved(self, name: str, spot: Spot) -> bool:
-        resident = self.resident
-        if any(name == weight.name for weight, _ in self.model.blueprint.opaque):
-            # A callable may place experts in any way.
-            return resident.options.expert_placement != self.model.blueprint.options.expert_placement
-        layer = resident.outputs[name].expert_layer
-        if layer is None:
-            return False
-        old, new = resident.share.experts[layer], self.model.share.experts[layer]
-        return old != new and (spot == WHOLE or old[spot[0][0]] != new[spot[0][0]])
-
-
-def _is_of(base: Checkpoint, tensor: StoredTensor) -> bool:
-    candidates = base.pieces.get(tensor.name) or (base.tensors.get(tensor.name),)
-    return any(own is not None and own.storage is tensor.storage for own in candidates)
+    def _check_adapters(self, writes: Sequence[PlannedWrite]) -> None:
+        """So that a changed adapter is reported with its own remedy."""
+        files = [file for adapter in self.write_plan.plan.adapters for file in adapter.checkpoint.files]
+        read = {id(t.storage) for write in writes if files for value in write.values for t in sources(value)}
+        try:
+            self.alone.prepare([file for file in files if id(file) in read])
+        except ReadError as error:
+            remedy = "It is the merged adapter's. To merge what is there now, pass lora= as well; lora=None drops it"
+            raise ReadError(*(f"{problem.partition('. ')[0]}. {remedy}" for problem in error.problems)) from error

@@ -13,11 +13,10 @@ from weightlib.lazy.steps import Operand, Result, Step, reshape
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.lora.keys import A, B
 from weightlib.lora.targets import Origin, Target
+from weightlib.models.conventions import UNMARKED_TRANSPOSED_EXPERTS
 
 #: Older versions of PEFT took every stack of experts for [experts, in, out].
 _ORIENTS_EXPERTS = (0, 19, 1)
-#: Models whose experts are [in, out] without saying so, which newer versions take for [out, in].
-_UNMARKED_TRANSPOSED = ("llama4", "llama4_text")
 _LARGEST_UPDATE = torch.finfo(torch.float32).max
 
 
@@ -139,7 +138,7 @@ def _is_oriented(target: Target) -> bool:
 def _square_stack_is_turned(target: Target) -> bool:
     stored, config = target.stored, target.adapter.config
     model = stored.names.checkpoint.config
-    if stored.info.transposed and not (model and model.model_type in _UNMARKED_TRANSPOSED):
+    if stored.info.transposed and not (model and model.model_type in UNMARKED_TRANSPOSED_EXPERTS):
         return False
     version = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version or "")[:3]))
     if version and version < (0, 19):

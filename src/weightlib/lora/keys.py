@@ -9,6 +9,7 @@ from weightlib.checkpoint import Checkpoint, StoredTensor
 from weightlib.checkpoint.wrappers import clean_name
 from weightlib.errors import AdapterError, Problems
 from weightlib.lora.adapter_config import AdapterConfig
+from weightlib.models.conventions import EXPERT_PARAMETERS
 
 A, B, B_BIAS = "lora_A", "lora_B", "lora_B.bias"
 TOKENS = "trainable_tokens_delta"
@@ -24,8 +25,6 @@ _ADDED = re.compile(
 )
 _WRAPPERS = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
 _SAVED = re.compile(r"\.modules_to_save(?:\.default|\.[^.]+(?=\.[^.]+$))?(?=\.)")
-#: The order in which transformers' expert modules register their parameters, and so PEFT wraps them.
-_EXPERT_PARAMETERS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(eq=False)
@@ -107,13 +106,13 @@ def _targeted_parameters(module: str, depths: set[int], config: AdapterConfig) -
         names -= {"gate_proj", "up_proj"}
     if not names:
         return []
-    if depths != set(range(len(names))) or (len(names) > 1 and not names <= set(_EXPERT_PARAMETERS)):
+    if depths != set(range(len(names))) or (len(names) > 1 and not names <= set(EXPERT_PARAMETERS)):
         raise AdapterError(
             f"{config.where}: cannot tell which of the {len(depths)} pairs of factors under {module} belongs to "
             f"which of the target_parameters {sorted(names)}. Use the config that was saved with these tensors, "
             "or merge the adapter with PEFT"
         )
-    return [name for name in _EXPERT_PARAMETERS if name in names] or list(names)
+    return [name for name in EXPERT_PARAMETERS if name in names] or list(names)
 
 
 def _check_trained(entries: list[Entry], config: AdapterConfig, adapter: str) -> None:

@@ -10,13 +10,11 @@ from weightlib.checkpoint import Checkpoint, ModelConfig, StoredTensor
 from weightlib.errors import AdapterError, WeightlibError
 from weightlib.lora.adapter_config import AdapterConfig
 from weightlib.lora.keys import B_BIAS, BASE, SAVED, Entry, read_entries
+from weightlib.models.conventions import ROOT_MODULES, without_old_levels
 from weightlib.splits import Vocab
-from weightlib.weights.family import Family, find_family
+from weightlib.weights.family import TEXT, Family
 from weightlib.weights.module import Selector, Variant
 from weightlib.weights.names import Names
-
-#: What a model's names begin with depends on the class that it was loaded as, so these do not count in front.
-_ROOTS = frozenset({"model", "base_model", "language_model", "transformer"})
 
 
 class AdapterVariant(Variant):
@@ -42,13 +40,7 @@ class OpenAdapter(Selector):
         self.peers: Sequence[OpenAdapter] = (self,)
         #: False leaves the factors out of the weights, for a caller that wants them apart.
         self.merges = True
-        #: Whether a family says how the model's matrices are oriented.
-        self.has_family = False
-        #: The base's vocabulary size, if this adapter brings another.
-        self.resized_from: int | None = None
-        self._roots = set(_ROOTS)
-        self._owners: dict[Entry, str] = {}
-        self._used: set[str] = set()
+        self.start(None, None)
 
     def _root(self) -> type[Variant]:
         return AdapterVariant
@@ -65,15 +57,22 @@ class OpenAdapter(Selector):
         """The `modules_to_save` that it has no tensor for. PEFT also lists heads that the model does not have."""
         return set(self.config.modules_to_save).difference(*(self.config.saved_as(e.name) for e in self.entries))
 
-    def model_config(self, config: ModelConfig | None) -> ModelConfig | None:
-        """The base's config, with the vocabulary of the embedding that the adapter brings."""
+    def start(self, config: ModelConfig | None, kind: type[Family] | None) -> ModelConfig | None:
+        """Begin matching with a model. Returns its config, with the vocabulary that the adapter brings."""
+        #: Whether a family says how the model's matrices are oriented.
+        self.has_family = False
+        #: The base's vocabulary size, if this adapter brings another.
+        self.resized_from: int | None = None
+        self._roots = set(ROOT_MODULES)
+        self._owners: dict[Entry, str] = {}
+        self._used: set[str] = set()
+        vars(self).pop("_index", None)
         if config is None:
             return None
         self._roots.add((config.model_type or "").partition("-")[0])
-        found = find_family(config)
-        if found is None:
+        if kind is None:
             return config
-        family, self.has_family = found(config), True
+        family, self.has_family = kind(config), True
         self._roots.update(part for root in family.roots for part in root.split("."))
         old, new = family.config.vocab_size, self._vocabulary(family)
         if new is None or new == old:
@@ -90,8 +89,7 @@ class OpenAdapter(Selector):
         while dot and first in self._roots:
             name = rest
             first, dot, rest = name.partition(".")
-        # transformers 5 drops this level from the towers that version 4 saved.
-        return name.replace("vision_tower.vision_model.", "vision_tower.")
+        return without_old_levels(name)
 
     def find(self, name: str, names: Names, owner: str | None = None) -> Entry | None:
         """The entry for the parameter `name`, under any root. It may belong to only one `owner`."""
@@ -146,7 +144,8 @@ class OpenAdapter(Selector):
         return dict(index)
 
     def _vocabulary(self, family: Family) -> int | None:
-        for weight in (*family.inputs(), *family.outputs()):
+        ends = (stack._replace(depth=0) for stack in family.stacks() if stack.name == TEXT)
+        for _, weight in (group for stack in ends for group in family.groups(stack)):
             for declared in (leaf.declaration for leaf in weight.get_components()):
                 if declared.split and isinstance(declared.split[0], Vocab):
                     for name in (*declared.weights[0].spellings, declared.name):

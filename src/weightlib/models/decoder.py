@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any, ClassVar
 
 from weightlib.checkpoint import ModelConfig
@@ -13,6 +14,7 @@ from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.family import Family
 from weightlib.weights.module import WeightModule
+from weightlib.weights.stored_names import with_infos
 
 #: What multimodal models keep beside their language model, with or without `model.` in front.
 _TOWERS = (
@@ -42,9 +44,10 @@ class Decoder(Family):
         "language_model.",
         "",
     )
+    wrappers = ("idefics3", "llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
     stored_embedding: ClassVar[str] = "model.embed_tokens.weight"
     stored_head: ClassVar[tuple[str, ...]] = ("lm_head.weight", "language_model.lm_head.weight")
-    #: The embedding and the head may be spread over several files.
+    #: Its tensors may be spread over several files.
     in_pieces: ClassVar[bool] = False
     #: The norms over the hidden size in every layer.
     layer_norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
@@ -114,7 +117,7 @@ class Decoder(Family):
 
     def inputs(self) -> Iterable[WeightModule]:
         tied_to = self.stored_head if self._tied else ()
-        info = CkptWeightInfo(self.stored_embedding, tied_to=tied_to, in_pieces=self.in_pieces)
+        info = CkptWeightInfo(self.stored_embedding, tied_to=tied_to)
         yield AtomicWeight("model.embed_tokens.weight", [info], split=(self.vocab, self.hidden), quantizable=False)
 
     def layer(self, index: int) -> Iterable[WeightModule]:
@@ -164,7 +167,7 @@ class Decoder(Family):
         names = self.config.architectures
         headless = bool(names) and all(n.endswith("Model") and "LMHead" not in n for n in names or ())
         tied_to = self.stored_embedding if self._tied else ()
-        info = CkptWeightInfo(self.stored_head, tied_to=tied_to, optional=headless, in_pieces=self.in_pieces)
+        info = CkptWeightInfo(self.stored_head, tied_to=tied_to, optional=headless)
         return AtomicWeight("lm_head.weight", [info], split=(self.vocab, self.hidden), quantizable=False)
 
     def ignored(self) -> Iterable[str]:
@@ -177,6 +180,10 @@ class Decoder(Family):
             yield MTP_MODULE
         for index in range(self.num_layers, self.num_layers + min(extra, _MOST_MTP_LAYERS)):
             yield rf"(^|\.){re.escape(self.layer_prefix)}{index}\."
+
+    def _group(self, name: str, weights: Iterable[WeightModule]) -> WeightModule:
+        group = super()._group(name, weights)
+        return with_infos(group, partial(replace, in_pieces=True)) if self.in_pieces else group
 
     @property
     def _tied(self) -> bool:

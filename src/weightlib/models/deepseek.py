@@ -21,6 +21,7 @@ _LATENT = {
 class DeepseekV2(MoeDecoder):
     model_types: ClassVar[tuple[str, ...]] = ("deepseek_v2",)
     defaults = _LATENT | {"n_shared_experts": 2}
+    size_keys = {"num_experts": "n_routed_experts"}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)

@@ -7,6 +7,7 @@ from weightlib.models.moe import MoeDecoder
 class Glm4Moe(MoeDecoder):
     model_types = ("glm4_moe",)
     defaults = {"first_k_dense_replace": 1, "n_shared_experts": 1}
+    size_keys = {"num_experts": "n_routed_experts"}
     score_correction = True
     o_bias = False
 

@@ -1,26 +1,32 @@
 """Llama as Meta releases it: each tensor in pieces over the files, and rotary pairs in adjacent rows."""
 
 from collections.abc import Iterable
-from functools import cached_property, partial
+from functools import cached_property
 
 from weightlib.checkpoint import ModelConfig
-from weightlib.models import blocks
-from weightlib.models.blocks import ATTENTION, LAYER, MLP
 from weightlib.models.decoder import Decoder
 from weightlib.splits import Fused, Heads, Reordered, Run, Selection, Vocab
-from weightlib.weights.module import WeightModule
-
-BLOCK = "layers.{i}"
-linear = partial(blocks.linear, in_pieces=True)
-parameter = partial(blocks.parameter, in_pieces=True)
 
 
 class MetaLlama(Decoder):
     model_types = ("meta_llama",)
     roots = ("",)
-    stored_embedding = "tok_embeddings.weight"
     stored_head = ("output.weight",)
+    stored_names = {
+        "model.embed_tokens": "tok_embeddings",
+        "model.layers": "layers",
+        "model.norm": "norm",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "ffn_norm",
+        "self_attn": "attention",
+        "mlp": "feed_forward",
+        **{f"{part}_proj": f"w{part}" for part in "qkvo"},
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+    }
     in_pieces = True
+    maker = "Meta"
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
@@ -36,18 +42,6 @@ class MetaLlama(Decoder):
     @cached_property
     def qkv(self) -> Fused:
         return Fused(q=_paired(self.heads), k=_paired(self.kv_heads), v=self.kv_heads)
-
-    def layer(self, index: int) -> Iterable[WeightModule]:
-        hidden, ffn, attention, mlp = self.hidden, self.ffn, f"{BLOCK}.attention", f"{BLOCK}.feed_forward"
-        for name, stored in zip(self.layer_norms, ("attention_norm", "ffn_norm"), strict=True):
-            yield parameter(f"{LAYER}.{name}.weight", hidden, stored=f"{BLOCK}.{stored}.weight")
-        yield linear(f"{ATTENTION}.qkv_proj", self.qkv, hidden, stored=[f"{attention}.w{part}" for part in "qkv"])
-        yield linear(f"{ATTENTION}.o_proj", hidden, self.heads, stored=f"{attention}.wo")
-        yield linear(f"{MLP}.gate_up_proj", Fused(gate=ffn, up=ffn), hidden, stored=[f"{mlp}.w1", f"{mlp}.w3"])
-        yield linear(f"{MLP}.down_proj", hidden, ffn, stored=f"{mlp}.w2")
-
-    def final_norm(self) -> WeightModule:
-        return parameter("model.norm.weight", self.hidden, stored="norm.weight")
 
     def ignored(self) -> Iterable[str]:
         return (r"(^|\.)rope\.freqs$",)

@@ -12,12 +12,13 @@ from weightlib.splits import Dim, Experts
 from weightlib.splits.fused import Axis
 from weightlib.weights.contents import Packed, Plain
 from weightlib.weights.declaration import CkptWeightInfo, Declaration
+from weightlib.weights.family import TEXT
 from weightlib.weights.module import Leaf
 from weightlib.weights.names import EXPERT, Names, Verbatim, fill_layer, module_of
 from weightlib.weights.stored import StoredModule, UnevenExperts
 
 
-class Held(NamedTuple):
+class BoundModule(NamedTuple):
     """The whole content of a stored module, and how each of its axes is split."""
 
     stored: StoredModule
@@ -36,18 +37,29 @@ class Bound(NamedTuple):
     declaration: Declaration
     layer: int | None
     #: For each `CkptWeightInfo`: its content, or each expert's where they are not stored alike.
-    parts: Sequence[Sequence[Held]]
+    parts: Sequence[Sequence[BoundModule]]
+    #: The name of the family's stack that it belongs to.
+    stack: str = TEXT
 
     @property
-    def first(self) -> Held:
+    def is_text(self) -> bool:
+        return self.stack == TEXT
+
+    @property
+    def text_layer(self) -> int | None:
+        """Its layer, as pipeline stages and expert placements count them."""
+        return self.layer if self.stack == TEXT else None
+
+    @property
+    def first(self) -> BoundModule:
         return self.parts[0][0]
 
     @property
-    def held(self) -> list[Held]:
+    def modules(self) -> list[BoundModule]:
         return [part for experts in self.parts for part in experts]
 
 
-def bind(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> Bound | None:
+def bind(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None, stack: str) -> Bound | None:
     """`None` if the weight is optional and absent."""
     parts = []
     problems = Problems()
@@ -55,7 +67,7 @@ def bind(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> Bo
         with problems.collect():
             parts.append(read_whole(leaf, stored))
     problems.raise_any()
-    return Bound(fill_layer(leaf.name, layer), leaf.declaration, layer, parts) if parts else None
+    return Bound(fill_layer(leaf.name, layer), leaf.declaration, layer, parts, stack) if parts else None
 
 
 def locate(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> list[StoredModule]:
@@ -96,9 +108,9 @@ def locate(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> 
     return modules
 
 
-def read_whole(leaf: Leaf, stored: StoredModule) -> list[Held]:
+def read_whole(leaf: Leaf, stored: StoredModule) -> list[BoundModule]:
     try:
-        return [held(stored, leaf.read(stored))]
+        return [bound_module(stored, leaf.read(stored))]
     except UnevenExperts:
         problems = Problems()
         parts = []
@@ -115,8 +127,8 @@ def read_whole(leaf: Leaf, stored: StoredModule) -> list[Held]:
         raise
 
 
-def held(stored: StoredModule, content: Plain | Packed) -> Held:
-    return Held(stored, content, sized_axes(stored, content.shape))
+def bound_module(stored: StoredModule, content: Plain | Packed) -> BoundModule:
+    return BoundModule(stored, content, sized_axes(stored, content.shape))
 
 
 def sized_axes(stored: StoredModule, shape: Shape) -> tuple[Axis, ...]:

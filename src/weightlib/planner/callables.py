@@ -9,8 +9,9 @@ from weightlib.errors import DeclarationError, Problems, QuantError
 from weightlib.lazy.tensor import Lazy, stack
 from weightlib.options import LoadConfig
 from weightlib.planner import layouts
-from weightlib.planner.binding import Bound, held, locate
+from weightlib.planner.binding import Bound, bound_module, locate
 from weightlib.planner.outputs import Output
+from weightlib.runtime.executor import Executor
 from weightlib.splits import Mesh
 from weightlib.weights.contents import Plain
 from weightlib.weights.declaration import CkptWeightInfo, Declaration
@@ -19,21 +20,26 @@ from weightlib.weights.names import Names, fill_layer
 from weightlib.weights.stored import StoredModule, matches
 
 
-class Opaque(NamedTuple):
+class CallableWeight(NamedTuple):
     name: str
     declaration: Declaration
     layer: int | None
     #: For each stored module, for each of its experts (or just once): its value, or its pieces.
     inputs: Sequence[tuple[StoredModule, Sequence[Sequence[Lazy]]]]
     checks: Sequence[Lazy]
+    options: LoadConfig
+    stack: str
+    #: Set by the planner, once every dimension's alignment is known.
+    mesh: Mesh = Mesh()
 
     @property
     def values(self) -> list[Lazy]:
         return [piece for _, experts in self.inputs for pieces in experts for piece in pieces]
 
-    def finish(self, tensors: Sequence[torch.Tensor], mesh: Mesh, options: LoadConfig) -> Output:
-        """Run the callables on the tensors of `values`, and describe the rank's share of what they return."""
-        declaration, remaining = self.declaration, iter(tensors)
+    def run(self, values: Sequence[Lazy], executor: Executor) -> Output:
+        """Read `values` whole, run the callables on them, and describe the rank's share of what they return."""
+        declaration, options = self.declaration, self.options
+        remaining = iter(executor.tensors(values, torch.device("cpu")))
         wholes = [
             (stored, [self._merge(stored, [next(remaining) for _ in pieces]) for pieces in experts])
             for stored, experts in self.inputs
@@ -53,12 +59,14 @@ class Opaque(NamedTuple):
 
         parts = []
         for stored, experts in wholes:
-            values = [Lazy.constant(tensor, self.name) for tensor in experts]
-            value = values[0] if stored.experts is None else stack(values)
+            constants = [Lazy.constant(tensor, self.name) for tensor in experts]
+            value = constants[0] if stored.experts is None else stack(constants)
             if stored.shape and not matches(value.shape, stored.shape):
                 raise stored.misshapen("weight", value.shape, stored.shape)
-            parts.append([held(stored, Plain(value, value.dtype))])
-        return layouts.fused(Bound(self.name, declaration, self.layer, parts), mesh, options).outputs[0]
+            parts.append([bound_module(stored, Plain(value, value.dtype))])
+        return layouts.fused(Bound(self.name, declaration, self.layer, parts, self.stack), self.mesh, options).outputs[
+            0
+        ]
 
     def _merge(self, stored: StoredModule, pieces: list[torch.Tensor]) -> torch.Tensor:
         if stored.info.merge_fun is None:
@@ -67,7 +75,9 @@ class Opaque(NamedTuple):
         return merged.mT if stored.info.transposed else merged
 
 
-def bind_opaque(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None) -> Opaque | None:
+def bind_callables(
+    leaf: Leaf, names: Names, options: LoadConfig, layer: int | None, stack: str
+) -> CallableWeight | None:
     """`None` if the weight is optional and absent."""
     name = fill_layer(leaf.name, layer)
     inputs: list[tuple[StoredModule, Sequence[Sequence[Lazy]]]] = []
@@ -91,7 +101,7 @@ def bind_opaque(leaf: Leaf, names: Names, options: LoadConfig, layer: int | None
                 checks += content.checks
             inputs.append((stored, experts))
     problems.raise_any()
-    return Opaque(name, leaf.declaration, layer, inputs, checks) if inputs else None
+    return CallableWeight(name, leaf.declaration, layer, inputs, checks, options, stack) if inputs else None
 
 
 def _tensor(value: object, function: str, name: str) -> torch.Tensor:

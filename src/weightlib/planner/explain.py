@@ -6,29 +6,27 @@ from weightlib.checkpoint import Storage, StoredTensor
 from weightlib.errors import UnknownNameError, did_you_mean, printable
 from weightlib.lazy.steps import Step
 from weightlib.lazy.tensor import Computed, Lazy, Patch, Stack
-from weightlib.planner.blueprint import Blueprint
+from weightlib.planner.rank_plan import RankPlan
 from weightlib.splits import Run
 
 _SHOWN_PATCHES = 12
 
 
-def explain(blueprint: Blueprint, name: str) -> str:
-    opaque = {weight.name: weight for weight, _ in blueprint.opaque}
-    if name in opaque:
+def explain(plan: RankPlan, name: str) -> str:
+    callables = {weight.name: weight for weight in plan.callables}
+    if name in callables:
         lines = [f"{name}: whole tensors, passed to the declaration's callables"]
-        lines += [line for value in opaque[name].values for line in _patches(value, 1)]
-    elif name in blueprint.outputs:
-        output = blueprint.outputs[name]
+        lines += [line for value in callables[name].values for line in _patches(value, 1)]
+    elif name in plan.outputs:
+        output = plan.outputs[name]
         computed = any(isinstance(patch.source, Computed) for patch in output.value.patches)
         tier = "a local step on the rank's share" if computed else "a copy"
         lines = [f"{name}: {list(output.shape)} {output.dtype}, {output.nbytes:,} bytes, {tier}"]
-        if name in blueprint.ties.same:
-            lines.append(f"  shares memory with {blueprint.ties.same[name]}")
+        if name in plan.ties.aliases:
+            lines.append(f"  shares memory with {plan.ties.aliases[name]}")
         lines += _patches(output.value, 1)
     else:
-        raise UnknownNameError(
-            f"{name} is not among this rank's outputs{did_you_mean(name, [*blueprint.outputs, *opaque])}"
-        )
+        raise UnknownNameError(f"{name} is not among this rank's outputs{did_you_mean(name, plan.names)}")
     return "\n".join(map(printable, lines))
 
 

@@ -9,7 +9,7 @@ from weightlib.errors import CheckpointError, QuantError
 from weightlib.lazy.geometry import OUT, following
 from weightlib.lazy.tensor import Lazy, Shape, concat
 from weightlib.options import LoadConfig
-from weightlib.planner.binding import Bound, Held
+from weightlib.planner.binding import Bound, BoundModule
 from weightlib.planner.outputs import Output, PackedModule
 from weightlib.planner.slicing import cut
 from weightlib.splits import Dim, Mesh, Selection
@@ -39,7 +39,7 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
         shapes = ", ".join(f"{part.stored.label()} {list(part.content.shape)}" for part in parts)
         raise CheckpointError(f"{bound.name} cannot be fused from {shapes}: they must differ only in their rows")
 
-    output = partial(Output, declared=bound.name, expert_layer=bound.layer if at else None)
+    output = partial(Output, declared=bound.name, expert_layer=bound.text_layer if at else None)
     plain = [_rounded(share, bound.declaration, mesh, options) for share in shares if isinstance(share, Plain)]
     if len(plain) == len(shares):
         value = concat(plain, at)
@@ -68,7 +68,7 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
 def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
     outputs: list[Output] = []
     checks: list[Lazy] = []
-    for part in bound.held:
+    for part in bound.modules:
         stored = part.stored
         selections = [in_stored_order(axis, mesh) for axis in part.axes]
         # Experts that are stored one by one stay so, under their global ids.
@@ -95,11 +95,26 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
                 value = value.transposed() if turn else value
                 tensors.append((component.name, value, _stored_shape(share, component, value), turn))
         is_simple = len(bound.parts) == 1 and not skip and all(isinstance(axis, Dim) for axis in part.axes)
-        layer = bound.layer if stored.is_stack and not skip else None
+        layer = bound.text_layer if stored.is_stack and not skip else None
         for name, value, shape, turn in tensors:
             names, shape = stored.own_names(name), shape[skip:]
-            rest = (turn, described, bound.name, is_simple and not turn and described is None, layer)
-            outputs += [Output(names[n], modules[n], name, shape, value, pick, *rest) for pick, n in picks]
+            is_renamed = is_simple and not turn and described is None
+            outputs += [
+                Output(
+                    name=names[n],
+                    module=modules[n],
+                    component=name,
+                    shape=shape,
+                    source=value,
+                    expert=pick,
+                    transposed=turn,
+                    packed=described,
+                    declared=bound.name,
+                    same_when_fused=is_renamed,
+                    expert_layer=layer,
+                )
+                for pick, n in picks
+            ]
     return LaidOut(outputs, checks)
 
 
@@ -111,7 +126,7 @@ def _rounded(share: Plain, declaration: Declaration, mesh: Mesh, options: LoadCo
     return share.values.to(dtype)
 
 
-def _one_stack(experts: Sequence[Held], name: str) -> Held:
+def _one_stack(experts: Sequence[BoundModule], name: str) -> BoundModule:
     """Experts that had to be read one by one, as one stack."""
     if len(experts) == 1:
         return experts[0]
@@ -168,7 +183,7 @@ def _join(values: Sequence[Lazy], axis: int, name: str) -> Lazy:
     return concat(values, axis)
 
 
-def _segment_rows(part: Held, mesh: Mesh, name: str) -> dict[str, int]:
+def _segment_rows(part: BoundModule, mesh: Mesh, name: str) -> dict[str, int]:
     """`name` is for rows that are one segment."""
     return {segment.name: len(mesh.share(segment.dim)) for segment in segments(part.axes[part.row_axis], name)}
 

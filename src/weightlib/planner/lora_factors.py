@@ -14,7 +14,7 @@ from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.targets import Target
 from weightlib.lora.variant import bias_of, factor_targets
 from weightlib.options import LoadConfig
-from weightlib.planner.binding import Bound, Held
+from weightlib.planner.binding import Bound, BoundModule
 from weightlib.splits import Dim, Mesh, Selection
 from weightlib.splits.fused import in_fused_order, in_stored_order, segments
 from weightlib.weights.names import EXPERT, module_of
@@ -77,7 +77,7 @@ def _part_names(bound: Bound) -> list[str]:
     return names if len(set(names)) == len(names) else [module_of(stored.template) for stored in modules]
 
 
-def _cut(part: Held, update: Update, rows: Selection, columns: Selection, drops_bias: bool) -> _Pair:
+def _cut(part: BoundModule, update: Update, rows: Selection, columns: Selection, drops_bias: bool) -> _Pair:
     target = update.target
     if target.rows:
         rows = Selection.from_runs(r if r.is_padding else r.shifted(-target.rows.start) for r in rows.runs)
@@ -90,7 +90,7 @@ def _cut(part: Held, update: Update, rows: Selection, columns: Selection, drops_
 
 
 def _outputs(
-    bound: Bound, part: Held, pairs: Sequence[_Pair], mesh: Mesh, is_fused: bool
+    bound: Bound, part: BoundModule, pairs: Sequence[_Pair], mesh: Mesh, is_fused: bool
 ) -> Iterator[tuple[str, Update, Sequence[Lazy]]]:
     """The modules that the pairs of one segment belong to, as the layout names them."""
     stored = part.stored

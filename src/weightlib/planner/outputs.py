@@ -91,6 +91,15 @@ class Output(NamedTuple):
     def nbytes(self) -> int:
         return prod(self.shape) * self.source.dtype.itemsize
 
+    def fill(self, target: torch.Tensor) -> tuple[Lazy, torch.Tensor]:
+        """The write that puts it in a tensor of its shape."""
+        value = self.value
+        return value, target if value.shape == self.shape else target.view(value.shape)
+
+    def without_source(self) -> "Output":
+        """Its description alone, which keeps no source alive."""
+        return self._replace(source=Lazy(self.shape, self.dtype, ()), expert=None)
+
 
 def packed_modules(outputs: Iterable[Output]) -> dict[str, PackedModule]:
     return {output.module: output.packed for output in outputs if output.packed is not None}

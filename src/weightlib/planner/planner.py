@@ -1,23 +1,29 @@
-"""The one planner: declarations, headers and options become a blueprint, or one error with every problem."""
+"""The one planner: declarations, headers and options become a plan, or one error with every problem."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
-from weightlib.errors import DeclarationError, Problems, SplitError
+from weightlib.checkpoint import Checkpoint, ModelConfig
+from weightlib.collector import collector_paused
+from weightlib.errors import ConfigError, DeclarationError, Problems, SplitError, WeightlibError
+from weightlib.lazy.tensor import Lazy
+from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.options import LoadConfig, mesh_of
 from weightlib.planner import layouts
-from weightlib.planner.binding import Bound, bind
-from weightlib.planner.blueprint import Blueprint
-from weightlib.planner.callables import Opaque, bind_opaque
+from weightlib.planner.binding import Bound, bind, locate
+from weightlib.planner.callables import CallableWeight, bind_callables
 from weightlib.planner.outputs import Output
+from weightlib.planner.rank_plan import RankPlan
+from weightlib.planner.share import Share, share_of
 from weightlib.planner.slicing import Dimensions
 from weightlib.planner.ties import find_ties
 from weightlib.runtime.staging import check_device
 from weightlib.splits import Mesh
-from weightlib.weights.module import WeightModule, check_not_overridden
-from weightlib.weights.names import Names
-from weightlib.weights.quant import QuantizeTo
+from weightlib.weights.family import TEXT, Family
+from weightlib.weights.module import Leaf, WeightModule, check_not_overridden
+from weightlib.weights.names import Names, any_of, fill_layer
+from weightlib.weights.quant import QuantConfig, QuantizeTo
 
 _LARGEST_TP_SIZE = 256
 
@@ -25,30 +31,57 @@ _LARGEST_TP_SIZE = 256
 class Planner:
     """Call `add` for every weight of the model, on every rank, so that all ranks find the same problems."""
 
-    def __init__(self, names: Names, options: LoadConfig, wrappers: Sequence[object] = ()) -> None:
-        """`wrappers` select the variants to wrap each weight in, innermost first: a quant config, adapters."""
-        self.names = names
-        self.options = options
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        options: LoadConfig,
+        adapters: Sequence[OpenAdapter] = (),
+        quant: QuantConfig | None = None,
+        family: Family | None = None,
+    ) -> None:
+        self.checkpoint, self.options, self.adapters = checkpoint, options, adapters
+        self.quant, self.family = quant, family
+        # Without a family, a declaration may name a tensor with or without the prefix that was dropped.
+        root = (family.roots[0], family.root_in(checkpoint)) if family else (checkpoint.dropped_prefix, "")
+        self.names = Names(checkpoint, root)
         self.problems = Problems()
-        quantizer = None if options.quantize is None else QuantizeTo(options.quantize)
-        self._wrappers = [w for w in (*wrappers, quantizer) if w is not None]
+        #: This pipeline stage's layers.
+        self.layers = range(0)
+        #: The weights of the whole model, and those of them that this rank loads.
         self.bound: list[Bound] = []
-        self.kept: list[Bound | Opaque] = []
+        self.kept: list[Bound | CallableWeight] = []
+        #: Checks that belong to no output.
+        self.checks: list[Lazy] = []
+        self._ignored_outputs: list[str] = []
+        self._is_ignored = any_of(options.ignore)
+        quantizer = None if options.quantize is None else QuantizeTo(options.quantize)
+        #: What selects each weight's variants, innermost first.
+        self._selectors = [selector for selector in (quant, *adapters, quantizer) if selector is not None]
         with self.problems.collect():
             check_device(options.device)
 
-    def add(self, weight: WeightModule, layer: int | None = None, *, keep: bool = True, called: bool = False) -> None:
+    def add(
+        self,
+        weight: WeightModule,
+        layer: int | None = None,
+        *,
+        stack: str = TEXT,
+        keep: bool = True,
+        called: bool = False,
+    ) -> None:
         """Match `weight` with the checkpoint.
 
-        Unless `keep`, it is another pipeline stage's. If `called`, this load began in the weight's own method.
+        Unless `keep`, this rank does not load it. If `called`, this load began in the weight's own method.
         """
         given = weight
-        for wrapper in self._wrappers:
-            weight = WeightModule.create(weight, wrapper)
+        for selector in self._selectors:
+            weight = WeightModule.create(weight, selector)
         check_not_overridden(weight, given if called else None)
         for leaf in weight.get_components():
             with self.problems.collect():
-                found = (bind_opaque if leaf.declaration.has_callables else bind)(leaf, self.names, self.options, layer)
+                if self.options.ignore and self._leaves_out(leaf, layer):
+                    continue
+                found = self._bind(leaf, layer, stack)
                 if isinstance(found, Bound):
                     self.bound.append(found)
                 if found is not None and keep:
@@ -56,30 +89,30 @@ class Planner:
 
     @cached_property
     def dimensions(self) -> Dimensions:
-        return Dimensions(part for bound in self.bound for part in bound.held)
-
-    @cached_property
-    def _mesh(self) -> Mesh:
-        return replace(mesh_of(self.options), alignment=self.dimensions.alignment)
+        return Dimensions(part for bound in self.bound for part in bound.modules)
 
     def mesh(self, layer: int | None = None) -> Mesh:
+        """This rank's place, with the placement of a text layer's experts."""
         placement = self.options.expert_placement
         if isinstance(placement, dict):
             placement = None if layer is None else placement.get(layer)
         return self._mesh if placement is None else replace(self._mesh, expert_placement=placement)
 
+    @property
+    def share(self) -> Share:
+        return share_of(self.bound, self.layers, self.mesh)
+
     def tp_sizes(self) -> list[int]:
         """The values of `tp_size` that the model's dimensions allow, with the other options as they are."""
         sizes = range(1, _LARGEST_TP_SIZE + 1)
-        ranks = {"tp_rank": 0, "ffn_tp_rank": None, "moe_tp_rank": None}
-        return [n for n in sizes if self.dimensions.allow(mesh_of(self.options.replace(tp_size=n, **ranks)))]
+        options = self.options.replace(tp_rank=0, ffn_tp_rank=None, moe_tp_rank=None)
+        return [n for n in sizes if self.dimensions.allow(mesh_of(options.replace(tp_size=n)))]
 
     def check_splits(self) -> None:
         """Raise every problem so far, if there is one."""
-        placement = self.options.expert_placement
         layers: set[int | None] = {None}
-        if isinstance(placement, dict):
-            layers = {bound.layer for bound in self.bound if bound.first.stored.is_stack} or layers
+        if isinstance(self.options.expert_placement, dict):
+            layers = {bound.text_layer for bound in self.bound if bound.first.stored.is_stack} or layers
         for layer in layers:
             self.dimensions.check(self.mesh(layer), self.problems)
         if not self.dimensions.allow(self.mesh()) and (sizes := self.tp_sizes()):
@@ -87,37 +120,111 @@ class Planner:
             self.problems.add(SplitError(f"tp_size values that work for all of these weights: {listed}"))
         self.problems.raise_any()
 
-    def finish(self) -> Blueprint:
+    def plan(self) -> RankPlan:
+        """Shard and lay out the kept weights."""
         self.check_splits()
-        blueprint = Blueprint(self.options)
+        with collector_paused():
+            outputs, checks, tied = self._laid_out()
+            callables = self._callables(outputs)
+            self.problems.raise_any()
+            ties = find_ties(tied, self.options)
+            for weight, output in tied:
+                is_unstored = weight.first.stored.borrowed_from and output.name in ties.aliases
+                if is_unstored and self.options.layout == "checkpoint":
+                    del outputs[output.name]
+            names = self.names
+            has_leftovers = len(names.claimed) < len(names.tensors)
+            return RankPlan(
+                checkpoint=self.checkpoint,
+                config=self.options,
+                outputs=outputs,
+                share=self.share,
+                ties=ties,
+                checks=(*checks, *(check for weight in callables for check in weight.checks), *self.checks),
+                callables=callables,
+                adapters=tuple(self.adapters),
+                root=names.root[1],
+                family_roots=self.family.roots if self.family else (),
+                left_out=tuple(name for name in names.tensors if name not in names.claimed) if has_leftovers else (),
+                ignored_outputs=tuple(self._ignored_outputs),
+                model_config=self._model_config(),
+                joined=names.joined,
+                read_early=names.read_early,
+            )
+
+    @cached_property
+    def _mesh(self) -> Mesh:
+        return replace(mesh_of(self.options), alignment=self.dimensions.alignment)
+
+    def _bind(self, leaf: Leaf, layer: int | None, stack: str) -> Bound | CallableWeight | None:
+        if leaf.declaration.has_callables:
+            return bind_callables(leaf, self.names, self.options, layer, stack)
+        return bind(leaf, self.names, self.options, layer, stack)
+
+    def _leaves_out(self, leaf: Leaf, layer: int | None) -> bool:
+        """Whether `ignore` names all of a weight, which then need not be stored or be sound."""
+        name, modules = fill_layer(leaf.name, layer), locate(leaf, self.names, self.options, layer)
+        stored = [own for module in modules for own in module.own_names()]
+        ignored = list(filter(self._is_ignored, stored))
+        is_fused = self.options.layout == "fused" or leaf.declaration.has_callables
+        if len(ignored) < len(stored) and not (is_fused and self._is_ignored(name)):
+            if ignored and is_fused:
+                raise ConfigError(
+                    f"ignore leaves out {ignored[0]}, which is only a part of {name}: "
+                    "leave out all of its parts, or pass layout='checkpoint'"
+                )
+            return False
+        claimed = self.names.claimed
+        self.names.claimed = set()
+        try:
+            self._bind(leaf, layer, TEXT)  # So that an adapter's tensors for it count as used.
+        except WeightlibError:
+            pass
+        finally:
+            self.names.claimed = claimed
+        self.names.write_off(stored)
+        if any(module.has(component) for module in modules for component in leaf.stored_as):
+            self._ignored_outputs += [name] if is_fused else stored
+        return True
+
+    def _laid_out(self) -> tuple[dict[str, Output], list[Lazy], list[tuple[Bound, Output]]]:
+        """The outputs, their checks, and those of them that are declared as tied."""
         lay_out = layouts.fused if self.options.layout == "fused" else layouts.as_stored
+        outputs: dict[str, Output] = {}
+        checks: list[Lazy] = []
         tied: list[tuple[Bound, Output]] = []
         for weight in self.kept:
-            with self.problems.collect():
-                if isinstance(weight, Opaque):
-                    blueprint.opaque.append((weight, self.mesh(weight.layer)))
-                    blueprint.checks += weight.checks
-                    continue
-                outputs, checks = lay_out(weight, self.mesh(weight.layer), self.options)
-                _add(blueprint, outputs)
-                blueprint.checks += checks
-                if weight.first.stored.info.ties:
-                    tied += [(weight, output) for output in outputs]
-        names = [weight.name for weight, _ in blueprint.opaque]
-        for name in {name for name in names if name in blueprint.outputs or names.count(name) > 1}:
-            self.problems.add(_declared_twice(name))
-        self.problems.raise_any()
-        blueprint.ties = find_ties(tied, self.options)
-        for weight, output in tied:
-            is_unstored = weight.first.stored.borrowed_from and output.name in blueprint.ties.same
-            if is_unstored and self.options.layout == "checkpoint":
-                del blueprint.outputs[output.name]
-        return blueprint
+            if isinstance(weight, Bound):
+                with self.problems.collect():
+                    own, own_checks = lay_out(weight, self.mesh(weight.text_layer), self.options)
+                    if self.options.ignore:
+                        self._ignored_outputs += [output.name for output in own if self._is_ignored(output.name)]
+                        own = [output for output in own if not self._is_ignored(output.name)]
+                    _add(outputs, own)
+                    checks += own_checks
+                    if weight.first.stored.info.ties:
+                        tied += [(weight, output) for output in own]
+        return outputs, checks, tied
+
+    def _callables(self, outputs: dict[str, Output]) -> tuple[CallableWeight, ...]:
+        found: dict[str, CallableWeight] = {}
+        for weight in self.kept:
+            if isinstance(weight, CallableWeight):
+                if weight.name in outputs or weight.name in found:
+                    self.problems.add(_declared_twice(weight.name))
+                found[weight.name] = weight._replace(mesh=self.mesh(weight.layer if weight.stack == TEXT else None))
+        return tuple(found.values())
+
+    def _model_config(self) -> ModelConfig | None:
+        config = self.checkpoint.config
+        if self.quant is None:
+            return config
+        return (config or ModelConfig()).model_copy(update={"quantization_config": dict(self.quant)})
 
 
-def _add(blueprint: Blueprint, outputs: Iterable[Output]) -> None:
-    for output in outputs:
-        if blueprint.outputs.setdefault(output.name, output) is not output:
+def _add(outputs: dict[str, Output], new: Iterable[Output]) -> None:
+    for output in new:
+        if outputs.setdefault(output.name, output) is not output:
             raise _declared_twice(output.name)
 
 

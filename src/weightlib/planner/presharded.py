@@ -1,42 +1,30 @@
 """Plans the load of a folder that `weightlib shard` wrote: each output is one whole stored tensor."""
 
 import json
-import mmap
-from contextlib import closing
-from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
-from weightlib.checkpoint import Checkpoint, Folder, ModelConfig, Storage, StoredTensor
+from weightlib.checkpoint import Checkpoint, Folder, ModelConfig, StoredTensor
 from weightlib.checkpoint.containers.headers import read_headers
 from weightlib.checkpoint.discovery import SHARDS
-from weightlib.errors import CheckpointError, ConfigError, Problems, ReadError, SplitError
-from weightlib.lazy.local_handle import LocalHandle
+from weightlib.errors import CheckpointError, ConfigError, Problems, SplitError
 from weightlib.lazy.tensor import Lazy
+from weightlib.lora.option import open_adapters
 from weightlib.options import LoadConfig, mesh_of
-from weightlib.planner.blueprint import Blueprint
-from weightlib.planner.model import PlannedModel, Share
 from weightlib.planner.outputs import Output, PackedModule
-from weightlib.planner.rankfile import RANGES, PackedRecord, RankRecord, ShardManifest, recorded_options
-from weightlib.runtime.executor import Executor
+from weightlib.planner.rank_plan import RankPlan
+from weightlib.planner.rankfile import RANGES, PackedRecord, RankRecord, ShardManifest, share_options
+from weightlib.planner.share import Share
+from weightlib.planner.ties import Ties
 from weightlib.runtime.staging import check_device
+from weightlib.weights.names import any_of
 from weightlib.weights.quant import restore_format
 
 #: These never follow the manifest: left at 1, they ask for a whole model, and a share must not pass for one.
 _MESH = ("tp_size", "pp_size", "ep_size", "hidden_tp_size")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class RankFiles(Checkpoint):
-    """One rank's files of a pre-sharded folder."""
-
-    #: The size and SHA-256 of every rank's files, by name.
-    listing: dict[str, tuple[int, str | None]] = field(default_factory=dict)
-
-
-def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, PlannedModel]:
-    """The rank's files as a checkpoint, and the plan that reads them."""
+def plan_presharded(folder: Folder, options: LoadConfig) -> RankPlan:
+    """The plan that reads the rank's files, which are its checkpoint."""
     manifest = read_manifest(folder)
     options = _followed(manifest, options, folder.name)
     check_device(options.device)
@@ -45,7 +33,9 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, Pl
     chosen = _files_of_rank(manifest, options, folder.name)
     headers = read_headers(folder, list(chosen))
 
-    blueprint = _Mapped(options) if options.mmap else Blueprint(options)
+    outputs: dict[str, Output] = {}
+    aliases: dict[str, str] = {}
+    copies: dict[str, str] = {}
     tensors: dict[str, StoredTensor] = {}
     share: dict[str, Any] = {"experts": {}}
     for filename, (file, stored) in headers.items():
@@ -54,7 +44,9 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, Pl
             raise CheckpointError(
                 f"{file.name} belongs to another rank or another run of shard: copy the whole folder again"
             )
-        _add_outputs(blueprint, record, stored, file.name)
+        _add_outputs(outputs, record, stored, file.name)
+        aliases |= record.same_as
+        copies |= record.tied_to
         tensors |= stored
         share |= {name: range(*record.ranges[name]) for name in RANGES if name in record.ranges}
         share["experts"] |= record.experts
@@ -63,8 +55,20 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> tuple[Checkpoint, Pl
     config = None if raw is None else ModelConfig.from_dict(raw, name=folder.path("config.json"))
     files = tuple(header.file for header in headers.values())
     listing = {n: (found.size, found.sha256) for n, found in manifest.files.items() if n.endswith(".safetensors")}
-    checkpoint = RankFiles(folder.name, tensors, config, files, folder, tuple(headers), listing=listing)
-    return checkpoint, PlannedModel(blueprint, Share(**share), None, None, root=manifest.root)
+    checkpoint = Checkpoint(folder.name, tensors, config, files, folder, tuple(headers))
+    ignored = tuple(filter(any_of(options.ignore), outputs))
+    return RankPlan(
+        checkpoint=checkpoint,
+        config=options,
+        outputs={name: output for name, output in outputs.items() if name not in ignored},
+        share=Share(**share),
+        ties=Ties(aliases, copies).without(set(filter(any_of(options.ignore), [*outputs, *aliases]))),
+        adapters=tuple(open_adapters(options.lora)),
+        root=manifest.root,
+        ignored_outputs=ignored,
+        model_config=config,
+        rank_files=listing,
+    )
 
 
 def read_manifest(folder: Folder) -> ShardManifest:
@@ -84,11 +88,14 @@ def written_mesh(manifest: ShardManifest) -> dict[str, Any]:
 
 def _followed(manifest: ShardManifest, options: LoadConfig, name: str) -> LoadConfig:
     """`options`, with those left unset taken from the manifest."""
-    written, asked = manifest.job.options, recorded_options(options)
-    if unknown := sorted(written.keys() - asked.keys()):
+    written, asked = manifest.job.options, share_options(options)
+    if unknown := sorted(written.keys() - LoadConfig.model_fields.keys()):
         raise CheckpointError(f"{name} was written with the unknown options {unknown}: upgrade weightlib")
     # An option that is newer than the folder was at its default.
-    written = recorded_options(LoadConfig()) | written
+    written = share_options(LoadConfig()) | written
+    # More may be left out than was when the folder was written.
+    asked["ignore"] = written["ignore"] = list(dict.fromkeys([*written["ignore"], *asked["ignore"]]))
+    options = options.replace(ignore=asked["ignore"])
     given = {*_MESH, *options.model_fields_set} & asked.keys()
     if "dtype" in given and all(side["dtype"] in (None, manifest.source_dtype) for side in (written, asked)):
         written["dtype"] = asked["dtype"]  # A cast that changes nothing.
@@ -121,15 +128,15 @@ def _files_of_rank(manifest: ShardManifest, options: LoadConfig, name: str) -> d
     return chosen
 
 
-def _add_outputs(blueprint: Blueprint, record: RankRecord, stored: dict[str, StoredTensor], name: str) -> None:
+def _add_outputs(outputs: dict[str, Output], record: RankRecord, stored: dict[str, StoredTensor], name: str) -> None:
     own = record.outputs.keys() - record.same_as.keys()
     others = {*record.same_as.values(), *record.tied_to, *record.tied_to.values()}
-    if odd := (own ^ stored.keys()) | (others - own) | (record.outputs.keys() & blueprint.outputs.keys()):
+    if odd := (own ^ stored.keys()) | (others - own) | (record.outputs.keys() & outputs.keys()):
         raise CheckpointError(f"{name} and its description differ in {min(odd)}: shard the source again")
     packed = _packed_modules(record.packed)
     for key, output in record.outputs.items():
         tensor = stored[record.same_as.get(key, key)]
-        blueprint.outputs[key] = Output(
+        outputs[key] = Output(
             key,
             output.module,
             output.component,
@@ -139,8 +146,6 @@ def _add_outputs(blueprint: Blueprint, record: RankRecord, stored: dict[str, Sto
             packed=packed.get(output.module) if output.packed else None,
             expert_layer=output.expert_layer,
         )
-    blueprint.ties.same |= record.same_as
-    blueprint.ties.claimed |= record.tied_to
 
 
 def _packed_modules(records: dict[str, PackedRecord]) -> dict[str, PackedModule]:
@@ -150,37 +155,3 @@ def _packed_modules(records: dict[str, PackedRecord]) -> dict[str, PackedModule]
         module: PackedModule(record.shape, record.segments, formats[keys[module]], record.cells)
         for module, record in records.items()
     }
-
-
-@dataclass
-class _Mapped(Blueprint):
-    """Outputs that are views of the files. A write to one is private to the process."""
-
-    def materialize(self, executor: Executor) -> dict[str, torch.Tensor]:
-        regions: dict[Storage, mmap.mmap] = {}
-        tensors = {}
-        with torch.inference_mode(False):
-            for name, output in self.outputs.items():
-                if not output.nbytes:
-                    tensors[name] = torch.empty(output.shape, dtype=output.dtype, device="cpu")
-                elif name not in self.ties.same:
-                    stored = output.source.patches[0].source
-                    assert isinstance(stored, StoredTensor) and isinstance(stored.storage, Storage)
-                    if stored.storage not in regions:
-                        regions[stored.storage] = _map(stored.storage)
-                    data = torch.frombuffer(
-                        regions[stored.storage], dtype=torch.uint8, count=stored.nbytes, offset=stored.offset
-                    )
-                    tensors[name] = data.view(stored.dtype).view(stored.shape)
-        return tensors
-
-
-def _map(file: Storage) -> mmap.mmap:
-    file.prepare()
-    with closing(file.open()) as handle:
-        if not isinstance(handle, LocalHandle):
-            raise ConfigError(f"mmap=True needs local files, and {file.name} is not one: leave it out")
-        try:
-            return mmap.mmap(handle.fd, file.size, access=mmap.ACCESS_COPY)
-        except (OSError, ValueError) as error:
-            raise ReadError(f"{file.name} cannot be mapped: {error}. Leave mmap out") from error

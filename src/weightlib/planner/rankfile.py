@@ -21,6 +21,11 @@ METADATA_KEY = "weightlib"
 RANGES = ("layers", "heads", "kv_heads", "vocab")
 #: The options that say how or where to load, and leave a rank's values as they are.
 _NOT_RECORDED = frozenset({"device", "revision", "reader", "progress", "mmap", "dp_size"})
+_FIRST_OPTIONS = {
+    *("tp_size", "pp_size", "pp_boundaries", "ep_size", "expert_placement", "ffn_tp_size", "moe_tp_size"),
+    *("hidden_tp_size", "split_vocab", "bias_on_rank0", "vision", "layout", "dtype", "lora", "dequantize"),
+    *("quantize", "pad"),
+}
 
 
 class ShardManifest(Manifest):
@@ -78,6 +83,14 @@ class RankRecord(Record):
 
 
 def recorded_options(options: LoadConfig) -> dict[str, Any]:
+    """What a manifest says of its options. Later ones are left out while at their defaults, so 0.1.0 reads it."""
+    defaults = share_options(LoadConfig())
+    return {
+        key: value for key, value in share_options(options).items() if key in _FIRST_OPTIONS or value != defaults[key]
+    }
+
+
+def share_options(options: LoadConfig) -> dict[str, Any]:
     """The options that decide the ranks' values, as JSON, with every size spelt out."""
     skipped = {"lora", *_NOT_RECORDED, *(name for name in LoadConfig.model_fields if name.endswith("_rank"))}
     parts = mesh_of(options).parts

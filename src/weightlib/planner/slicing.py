@@ -7,7 +7,7 @@ from dataclasses import replace
 from weightlib.errors import Problems, SplitError
 from weightlib.lazy.geometry import following, select_cells
 from weightlib.lazy.tensor import Lazy, covering
-from weightlib.planner.binding import Held
+from weightlib.planner.binding import BoundModule
 from weightlib.splits import Dim, Mesh, Selection
 from weightlib.splits.fused import Axis, segments
 from weightlib.weights.contents import Packed, Plain
@@ -17,12 +17,12 @@ from weightlib.weights.names import module_of
 class Dimensions:
     """Every dimension in a plan, and the alignment that all its users need together."""
 
-    def __init__(self, parts: Iterable[Held]) -> None:
+    def __init__(self, parts: Iterable[BoundModule]) -> None:
         self.alignment: dict[Dim, int] = {}
         self._users: dict[Dim, str] = {}
         for part in parts:
             for axis, multiple in zip(part.axes, _multiples(part.content), strict=True):
-                for dim in _dims(axis):
+                for dim in dims_of(axis):
                     known = self.alignment.get(dim, 0)
                     if not known or known % multiple:
                         self.alignment[dim] = math.lcm(known or 1, multiple)
@@ -84,7 +84,7 @@ def _multiples(content: Plain | Packed) -> list[int]:
     return multiples
 
 
-def _dims(axis: Axis) -> Iterator[Dim]:
+def dims_of(axis: Axis) -> Iterator[Dim]:
     if isinstance(axis, Dim):
         yield axis
     else:

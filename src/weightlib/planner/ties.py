@@ -1,43 +1,34 @@
 """Outputs that are one tensor under two names, as a tied embedding and head are."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import torch
-
-from weightlib.errors import warn
 from weightlib.lazy.sources import sources
+from weightlib.lazy.tensor import Lazy
 from weightlib.options import LoadConfig
 from weightlib.planner.binding import Bound
 from weightlib.planner.outputs import Output
-from weightlib.weights.stored import same_bits
 
 
-@dataclass
+@dataclass(frozen=True)
 class Ties:
-    """Each maps a name to the output that it is tied to. An adapter on only one of the two unties them."""
+    """Each maps a name to the output that the config ties it to."""
 
     #: Stored once, so read once. The checkpoint layout has no output for the name that is not stored.
-    same: dict[str, str] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
     #: Stored twice, so both are read, and only their values show whether the config is right.
-    claimed: dict[str, str] = field(default_factory=dict)
+    copies: Mapping[str, str] = field(default_factory=dict)
+    #: No longer equal, as when an adapter changes only one of the two.
+    broken: Mapping[str, str] = field(default_factory=dict)
 
-    def share(self, tensors: dict[str, torch.Tensor]) -> dict[str, str]:
-        """Give each claimed pair one tensor if its two are equal. Returns the names that share another's."""
-        for name, other in self.claimed.items():
-            if tensors[name].is_meta:
-                continue
-            if same_bits(tensors[name], tensors[other]):
-                tensors[name] = tensors[other]
-            else:
-                warn(f"the config ties {name} to {other}, but the checkpoint stores different values; both are kept")
-        pairs = (self.same | self.claimed).items()
-        return {name: other for name, other in pairs if tensors.get(name) is tensors[other]}
+    def without(self, names: Collection[str]) -> "Ties":
+        kinds = (self.aliases, self.copies, self.broken)
+        return Ties(*({a: b for a, b in kind.items() if a not in names and b not in names} for kind in kinds))
 
 
 def find_ties(tied: Sequence[tuple[Bound, Output]], options: LoadConfig) -> Ties:
     """`tied` has the outputs of every weight that is declared with `tied_to`, in order."""
-    ties = Ties()
+    aliases, copies, broken = {}, {}, {}
     for n, (weight, output) in enumerate(tied):
         for earlier, other in tied[:n]:
             if other.component != output.component or not _is_tied_to(weight, earlier):
@@ -46,10 +37,12 @@ def find_ties(tied: Sequence[tuple[Bound, Output]], options: LoadConfig) -> Ties
             # Derived components are made anew for each, so packed values cannot be compared.
             is_one_module = stored_once and output.packed and other.packed and not options.quantize
             if is_one_module or output.value == other.value:
-                ties.same[output.name] = other.name
+                aliases[output.name] = other.name
             elif not stored_once and _is_unadapted(output, weight) and _is_unadapted(other, earlier):
-                ties.claimed[output.name] = other.name
-    return ties
+                copies[output.name] = other.name
+            else:
+                broken[output.name] = other.name
+    return Ties(aliases, copies, broken)
 
 
 def _is_tied_to(weight: Bound, other: Bound) -> bool:
@@ -59,5 +52,8 @@ def _is_tied_to(weight: Bound, other: Bound) -> bool:
 
 
 def _is_unadapted(output: Output, weight: Bound) -> bool:
-    base = weight.first.stored.names.tensors
-    return all(base.get(tensor.name) is tensor for tensor in sources(output.value))
+    """Whether it is made from the checkpoint's own tensors alone."""
+    stored = weight.first.stored
+    whole = stored.header()
+    places = list(sources(whole.storage)) if whole and isinstance(whole.storage, Lazy) else []
+    return all(stored.names.tensors.get(t.name) is t or any(t is p for p in places) for t in sources(output.value))

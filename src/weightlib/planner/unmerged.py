@@ -1,105 +1,53 @@
-"""A rank's share of an adapter's factors, kept apart from the weights, for serving many adapters at once."""
+"""Plans a rank's share of an adapter that is served apart from the weights."""
 
 import os
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import torch
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.errors import AdapterError, Problems, UnknownNameError, did_you_mean
+from weightlib.errors import AdapterError, Problems, did_you_mean
 from weightlib.lazy.tensor import Lazy
-from weightlib.lora.factors import check_finite
 from weightlib.lora.keys import TOKENS
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.option import as_adapter, open_adapter
 from weightlib.lora.replacements import replacements
 from weightlib.lora.targets import find_targets, tied_target
 from weightlib.planner import layouts
-from weightlib.planner.binding import Bound, Held
-from weightlib.planner.blueprint import Blueprint
-from weightlib.planner.callables import Opaque
+from weightlib.planner.binding import Bound, BoundModule
+from weightlib.planner.callables import CallableWeight
 from weightlib.planner.lora_factors import PlannedFactors, cut_factors
+from weightlib.planner.outputs import Output
 from weightlib.planner.planner import Planner
-from weightlib.runtime.executor import Executor
+from weightlib.planner.rank_plan import RankPlan
 from weightlib.splits import Mesh
-
-
-@dataclass(frozen=True)
-class LoraFactors:
-    """Adds `scale * b @ a` to the `rows` of this rank's [out, in] weight. Stacked experts lead each tensor."""
-
-    a: torch.Tensor
-    b: torch.Tensor
-    scale: float
-    rows: slice
-    #: With `lora_bias`, `scale * bias` is added to the same outputs, wherever the module's own bias would be.
-    bias: torch.Tensor | None = None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class LoraShare(Mapping[str, Mapping[str, LoraFactors]]):
-    """One rank's factors by module, then by segment: "q", "gate" and so on, or "" for all of a module's rows."""
-
-    _modules: Mapping[str, Mapping[str, LoraFactors]]
-    #: By name, the tensors that take the place of the base's while this adapter is in use.
-    replaced: Mapping[str, torch.Tensor]
-    #: This rank's token ids in the adapter's vocabulary, which a replaced embedding may have resized.
-    vocab: range = range(0)
-
-    def __getitem__(self, module: str) -> Mapping[str, LoraFactors]:
-        if module not in self._modules:
-            raise UnknownNameError(
-                f"the adapter has no factors for {module} on this rank{did_you_mean(str(module), self._modules)}"
-            )
-        return self._modules[module]
-
-    def __contains__(self, module: object) -> bool:
-        return module in self._modules
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._modules)
-
-    def __len__(self) -> int:
-        return len(self._modules)
-
-    def __repr__(self) -> str:
-        return f"<LoraShare: factors for {len(self)} modules, {len(self.replaced)} replaced tensors>"
 
 
 class UnmergedPlan:
     """What one rank reads of one adapter."""
 
     def __init__(self, adapter: OpenAdapter, planner: Planner) -> None:
-        """`planner` has had every weight added, with `adapter` among its wrappers."""
+        """`planner` has had every weight added, with `adapter` among its adapters."""
         planner.check_splits()
         self._adapter, self._options = adapter, planner.options
-        self._factors: list[PlannedFactors] = []
-        self._replaced = Blueprint(self._options)
+        self.factors: list[PlannedFactors] = []
+        self._outputs: dict[str, Output] = {}
         problems = Problems()
         for weight in planner.kept:
             with problems.collect():
-                if isinstance(weight, Opaque):
-                    self._refuse_opaque(weight)
+                if isinstance(weight, CallableWeight):
+                    self._refuse_callables(weight)
                 else:
-                    mesh = planner.mesh(weight.layer)
-                    self._factors += cut_factors(adapter, weight, mesh, self._options)
+                    mesh = planner.mesh(weight.text_layer)
+                    self.factors += cut_factors(adapter, weight, mesh, self._options)
                     self._add_replaced(weight, mesh)
         problems.raise_any()
-
-    def run(self, executor: Executor, vocab: range = range(0)) -> LoraShare:
-        values = [value.to(self._options.dtype or value.dtype) for pair in self._factors for value in pair.values]
-        tensors = iter(executor.tensors(values, self._options.device))
-        modules: dict[str, dict[str, LoraFactors]] = {}
-        for pair in self._factors:
-            a, b, *bias = own = [next(tensors) for _ in pair.values]
-            if not a.is_meta:
-                check_finite(pair.target.origin, *own)
-            modules.setdefault(pair.module, {})[pair.segment] = LoraFactors(a, b, pair.scale, pair.rows, *bias)
-        return LoraShare(modules, self._replaced.run(executor).tensors, vocab)
+        #: The tensors that take the place of the base's.
+        self.replaced = RankPlan(
+            checkpoint=planner.checkpoint, config=planner.options, outputs=self._outputs, share=planner.share
+        )
 
     def _add_replaced(self, bound: Bound, mesh: Mesh) -> None:
-        parts = bound.held
+        parts = bound.modules
         fractions = [self._fraction_replaced(bound, part) for part in parts]
         if not any(fractions):
             return
@@ -115,15 +63,15 @@ class UnmergedPlan:
             share = layouts.fused(bound, mesh, self._options)
         else:
             share = layouts.as_stored(bound._replace(parts=[[part] for part in replaced]), mesh, self._options)
-        self._replaced.outputs.update((output.name, output) for output in share.outputs)
+        self._outputs.update((output.name, output) for output in share.outputs)
 
-    def _fraction_replaced(self, bound: Bound, part: Held) -> float:
+    def _fraction_replaced(self, bound: Bound, part: BoundModule) -> float:
         targets = find_targets(self._adapter, part.stored, bound.declaration)
         replaced = replacements(targets, tied_target(self._adapter, part.stored))
         whole = Lazy.zeros(part.content.shape, torch.uint8)
         return sum(target.block(whole).nbytes for target, _ in replaced) / max(whole.nbytes, 1)
 
-    def _refuse_opaque(self, weight: Opaque) -> None:
+    def _refuse_callables(self, weight: CallableWeight) -> None:
         if any(find_targets(self._adapter, stored, weight.declaration) for stored, _ in weight.inputs):
             raise AdapterError(
                 f"{self._adapter.name} adapts {weight.name}, whose merge_fun, process_fun or split_func needs whole "

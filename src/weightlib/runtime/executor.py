@@ -36,7 +36,7 @@ class Executor:
     def tensors(self, values: Sequence[Lazy], device: torch.device) -> list[torch.Tensor]:
         """New tensors with these values."""
         tensors = [allocate(value.shape, value.dtype, device) for value in values]
-        self.fill(zip(values, tensors, strict=True))
+        self.fill(list(zip(values, tensors, strict=True)))
         return tensors
 
     def fill(self, fills: Iterable[Fill]) -> None:
@@ -51,6 +51,13 @@ class Executor:
         self.run(tasks)
         for device in devices:
             staging.wait_for(device)
+
+    def prepare(self, files: Sequence[Storage]) -> None:
+        """Fetch the files that need it, and raise if any has changed, before anything is written."""
+        unprepared = [file for file in files if type(file).prepare is not Storage.prepare]
+        run_in_threads(lambda file: file.prepare(), sorted(unprepared, key=lambda file: file.name), _PARALLEL_DOWNLOADS)
+        for file in files:
+            file.check_unchanged()
 
     def run(self, tasks: Sequence[Task]) -> None:
         """Run tasks in the order of their bytes in the files."""

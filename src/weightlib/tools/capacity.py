@@ -1,12 +1,13 @@
 """What each rank of a mesh will hold, from headers alone."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 
-from weightlib.checkpoint import Presharded, Source, open_checkpoint
-from weightlib.loading.entry_points import plan
-from weightlib.options import LoadConfig, mesh_of
+from weightlib.checkpoint import Presharded, Source
+from weightlib.lora.option import open_adapters
+from weightlib.options import NO_FAMILY, LoadConfig, mesh_of
+from weightlib.planner.model import bind_model
+from weightlib.planner.resolving import plan_of, resolve
 from weightlib.splits import Dim, Even, Experts, Heads, Vocab
 from weightlib.tools.opening import read_in_place
 from weightlib.tools.tensorfile import parse_size
@@ -37,11 +38,12 @@ class Capacity:
 def capacity(source: Source, config: LoadConfig, device_memory: int | str | None = None) -> Capacity:
     """Plan every rank of one replica. A rank option that is set picks only the ranks that have it."""
     limit = None if device_memory is None else parse_size(device_memory)
-    with suppress(Presharded):
-        given, source = source, open_checkpoint(source, revision=config.revision)
-        read_in_place(given, source)
-    first = plan(source, config)
-    planner, family = first._model.planner, first._model.family
+    resolved = resolve(source, config)
+    planner = None
+    if not isinstance(resolved, Presharded):
+        read_in_place(source, resolved)
+        planner = None if config.family == NO_FAMILY else bind_model(resolved, config, open_adapters(config.lora))
+    first = planner.plan() if planner else plan_of(resolved, config)
     # The built-in strategies give all TP ranks the same size, so one plan stands for them all.
     equal = planner is None or all(type(dim) in _EQUAL_SHARES for dim in planner.dimensions.alignment)
     sizes: dict[object, tuple[int, int]] = {}
@@ -49,11 +51,11 @@ def capacity(source: Source, config: LoadConfig, device_memory: int | str | None
     for ranks in _ranks(config):
         key = (ranks.get("pp_rank"), ranks.get("ep_rank")) if equal else tuple(ranks.values())
         if key not in sizes:
-            own = plan(source, config.replace(**ranks)) if sizes else first
+            own = plan_of(resolved, config.replace(**ranks)) if sizes else first
             sizes[key] = len(own.names), own.nbytes
         rows.append(RankSize(ranks, *sizes[key]))
     largest = max(row.nbytes for row in rows)
-    tp_sizes = planner.tp_sizes() if planner and family else [config.tp_size]
+    tp_sizes = planner.tp_sizes() if planner and planner.family else [config.tp_size]
     fits = None if limit is None else largest <= limit
     return Capacity(first.checkpoint.name, tuple(rows), largest, limit, fits, tuple(tp_sizes))
 

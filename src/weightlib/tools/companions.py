@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from weightlib.checkpoint import Checkpoint
-from weightlib.planner.model import PlannedModel
+from weightlib.planner.planner import Planner
+from weightlib.planner.rank_plan import RankPlan
 from weightlib.quant.quantize import quantization_config
 from weightlib.tools.streams import contents
 from weightlib.tools.tensorfile import to_json
@@ -20,25 +20,25 @@ _QUANT_KEYS = ("quantization_config", "compression_config")
 
 
 def companion_files(
-    checkpoint: Checkpoint, model: PlannedModel, presharded: bool
+    plan: RankPlan, planner: Planner | None, presharded: bool
 ) -> dict[str, Callable[[], Iterator[bytes]]]:
-    options, folder = model.blueprint.options, checkpoint.folder
+    checkpoint, options, folder = plan.checkpoint, plan.config, plan.checkpoint.folder
     unpacked = options.dequantize or options.quantize is not None
     files: dict[str, Callable[[], Iterator[bytes]]] = {}
     if folder is not None:
         for name in sorted(folder.filenames()):
             if _COPIED.fullmatch(name) and not (_NOT_COPIED.fullmatch(name) or (unpacked and name in _QUANT_FILES)):
                 files[name] = partial(contents, folder.file(name))
-    config = model.family.config if model.family else checkpoint.config
+    config = planner.family.config if planner and planner.family else checkpoint.config
     if config is not None and config.raw:
         changes: dict[str, Any] = {}
         if options.dtype is not None:
             changes |= dict.fromkeys(("dtype", "torch_dtype"), str(options.dtype).removeprefix("torch."))
         raw = restated(config.raw, changes, unpacked)
-        if not presharded and _is_untied(model):
+        if not presharded and plan.ties.broken:
             raw = restated(raw, {"tie_word_embeddings": False}, False) | {"tie_word_embeddings": False}
-        if options.quantize is not None:
-            raw["quantization_config"] = quantization_config(options.quantize, ignore=_plain_matrices(model))
+        if planner and options.quantize is not None:
+            raw["quantization_config"] = quantization_config(options.quantize, ignore=_plain_matrices(planner))
         files["config.json"] = partial(iter, [to_json(raw)])
     return files
 
@@ -54,24 +54,14 @@ def restated(raw: Mapping[str, Any], changes: Mapping[str, Any], unpacked: bool)
     }
 
 
-def _plain_matrices(model: PlannedModel) -> list[str]:
+def _plain_matrices(planner: Planner) -> list[str]:
     """Under their stored names, and under those that transformers gives the head and the towers."""
-    assert model.planner is not None
-    towers = model.family.towers if model.family else ()
+    towers = planner.family.towers if planner.family else ()
     modules = []
-    for bound in model.planner.bound:
-        for part in bound.held:
+    for bound in planner.bound:
+        for part in bound.modules:
             if isinstance(part.content, Plain) and len(part.content.shape) - part.stored.is_stack == 2:
                 names = [*part.stored.own_names(), *([bound.name] if bound.layer is None else [])]
                 modules += [module_of(name) for name in names if name.endswith("weight")]
     used = (tower.removeprefix("model.") for tower in towers if any(name.startswith(tower) for name in modules))
     return list(dict.fromkeys([*modules, *(rf"re:(.*\.)?{re.escape(tower)}.*" for tower in used)]))
-
-
-def _is_untied(model: PlannedModel) -> bool:
-    """Whether an adapter has made the head differ from the embedding that the config ties it to."""
-    assert model.planner is not None
-    blueprint = model.blueprint
-    stored = (bound.first.stored for bound in model.planner.bound)
-    tied = [module.template for module in stored if module.info.ties]
-    return len(blueprint.outputs.keys() & set(tied) - {*blueprint.ties.same, *blueprint.ties.claimed}) > 1

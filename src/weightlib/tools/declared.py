@@ -34,11 +34,10 @@ def family_of(config: ModelConfig) -> Family:
 
 def declared_tensors(family: Family) -> Iterator[Declared]:
     """Every tensor that is neither optional nor tied to an earlier one, in its first spelling."""
-    stages = [(None, family.inputs()), *((i, family.layer(i)) for i in range(family.num_layers))]
     seen: set[str] = set()
-    for layer, weights in (*stages, (None, family.outputs())):
-        for weight in weights:
-            for leaf in weight.get_components():
+    for stack in family.stacks():
+        for layer, weights in family.groups(stack):
+            for leaf in weights.get_components():
                 yield from _stored(leaf.declaration, layer, seen)
 
 

@@ -9,10 +9,11 @@ from typing import Any
 
 from weightlib.checkpoint import Checkpoint, Source, StoredTensor
 from weightlib.errors import WeightlibError
-from weightlib.loading.plan_source import plan_source
 from weightlib.options import LoadConfig
+from weightlib.planner.model import bind_model
 from weightlib.planner.planner import Planner
 from weightlib.planner.presharded import plan_presharded, read_manifest, written_mesh
+from weightlib.planner.resolving import resolve_whole
 from weightlib.tools.opening import open_any, read_in_place
 from weightlib.weights.contents import Packed
 from weightlib.weights.family import find_family
@@ -64,10 +65,11 @@ def inspect(source: Source, *, revision: str | None = None) -> Inspection:
     if checkpoint is None:
         assert folder is not None
         manifest = read_manifest(folder)
-        checkpoint, model = plan_presharded(folder, LoadConfig(**written_mesh(manifest)))
+        plan = plan_presharded(folder, LoadConfig(**written_mesh(manifest)))
+        checkpoint = plan.checkpoint
         options = manifest.job.options
         files = {name: record.size for name, record in manifest.files.items() if name.endswith(".safetensors")}
-        quant.update({o.module: o.packed.format for o in model.blueprint.outputs.values() if o.packed}.values())
+        quant.update({o.module: o.packed.format for o in plan.outputs.values() if o.packed}.values())
     else:
         read_in_place(source, checkpoint)
         files = {name: file.size for name, file in zip(checkpoint.filenames, checkpoint.files, strict=True)}
@@ -78,9 +80,9 @@ def inspect(source: Source, *, revision: str | None = None) -> Inspection:
         family = find_family(config)
         config = family(config).config if family and config else config
         if kind == "model":
-            checkpoint, model = plan_source(checkpoint, LoadConfig())
-            assert model.planner is not None
-            parameters, quant = _logical(model.planner, _stored(checkpoint))
+            planner = bind_model(resolve_whole(checkpoint, LoadConfig()), LoadConfig())
+            planner.plan()
+            parameters, quant = _logical(planner, _stored(planner.checkpoint))
     except WeightlibError as error:
         problems = error.problems
         parameters = None if config and config.quantization_config else parameters
@@ -142,7 +144,7 @@ def _logical(planner: Planner, stored: Sequence[StoredTensor]) -> tuple[int, Cou
     components: set[str] = set()
     modules: set[str] = set()
     count = 0
-    for part in (part for bound in planner.bound for part in bound.held):
+    for part in (part for bound in planner.bound for part in bound.modules):
         if isinstance(part.content, Packed) and not part.stored.borrowed_from:
             count += math.prod(part.content.shape)
             formats[part.content.format.name] += len(part.stored.own_names())

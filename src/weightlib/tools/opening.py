@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from weightlib.checkpoint import Checkpoint, Folder, Presharded, Source, open_adapter_files, open_checkpoint
+from weightlib.checkpoint import Checkpoint, Folder, Presharded, Source, open_adapter_files, open_source
 from weightlib.checkpoint.discovery import IsAdapter
 from weightlib.checkpoint.places.local import LocalFile
 
@@ -17,18 +17,18 @@ class Opened(NamedTuple):
 
 def open_any(source: Source, revision: str | None) -> Opened:
     try:
-        checkpoint = open_checkpoint(source, revision=revision)
-    except Presharded as found:
-        return Opened("pre-sharded", None, found.folder)
+        opened = open_source(source, revision)
     except IsAdapter:
         checkpoint = open_adapter_files(source, revision)
         return Opened("adapter", checkpoint, checkpoint.folder)
-    return Opened("model", checkpoint, checkpoint.folder)
+    if isinstance(opened, Presharded):
+        return Opened("pre-sharded", None, opened.folder)
+    return Opened("model", opened, opened.folder)
 
 
 def read_in_place(source: Source, checkpoint: Checkpoint) -> None:
     """Keep planning from downloading a Hub file for the few bytes of a format's settings, as bitsandbytes has."""
-    if checkpoint is not source and checkpoint.revision is not None:
+    if not isinstance(source, Checkpoint) and checkpoint.revision is not None:
         for file in checkpoint.files:
             if not isinstance(file, LocalFile):
                 file.remote = True

@@ -11,13 +11,7 @@ from weightlib.checkpoint.config import text_section, to_model_config
 from weightlib.errors import ConfigError
 from weightlib.tools.declared import family_of
 from weightlib.tools.settings import merged, read_settings
-
-#: By model type: the sizes that transformers reads only under another name.
-_OWN_SPELLINGS = {
-    "gpt2": {"intermediate_size": "n_inner"},
-    "falcon": {"intermediate_size": "ffn_hidden_size", "num_key_value_heads": "num_kv_heads"},
-    **{kind: {"num_experts": "n_routed_experts"} for kind in ("deepseek_v2", "deepseek_v3", "glm4_moe")},
-}
+from weightlib.weights.family import find_family
 
 
 def recipe(like: ConfigSource | None, changes: Mapping[str, Any], text_only: bool) -> dict[str, Any]:
@@ -74,7 +68,8 @@ def _language_model(raw: dict[str, Any], text_only: bool) -> dict[str, Any]:
 
 
 def _changed(raw: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    own = _OWN_SPELLINGS.get(str(changes.get("model_type", raw.get("model_type"))), {})
+    family = find_family(ModelConfig(model_type=str(changes.get("model_type", raw.get("model_type")))))
+    own = family.size_keys if family else {}
     changed = merged(raw, {_spelling(raw, key if key in raw else own.get(key, key)): changes[key] for key in changes})
     before, after = (ModelConfig.from_dict(config).num_hidden_layers for config in (raw, changed))
     if before and after:

@@ -13,6 +13,7 @@ from weightlib.checkpoint import Storage, StoredTensor
 from weightlib.lazy.sources import sources
 from weightlib.lazy.tensor import Lazy
 from weightlib.lazy.views import View
+from weightlib.models.conventions import VOCABULARY_NAMES
 from weightlib.runtime.memory import bytes_of
 from weightlib.runtime.tasks import Transfer, tasks_for, views_of
 from weightlib.tools.streams import slabs
@@ -21,7 +22,6 @@ _SLAB_BYTES = 4 << 20
 #: Trained weights do not end in this many zeros by chance.
 _TAIL_ELEMENTS = 16
 _TAIL_BYTES_IF_PACKED = 64
-_VOCABULARY = re.compile(r"embed|lm_head|wte|wpe|(^|\.)output\.weight$")
 _scratch = threading.local()
 
 
@@ -128,4 +128,4 @@ class TensorScan:
         if zeros == count:
             # Biases, zero points and zero-centred norms may well be all zeros.
             return len(shape) > 1 and not re.search("bias|zero|lora_.*B", name)
-        return not (_VOCABULARY.search(name) and zeros % shape[-1] == 0)  # Rows that pad a vocabulary.
+        return not (VOCABULARY_NAMES.search(name) and zeros % shape[-1] == 0)  # Rows that pad a vocabulary.

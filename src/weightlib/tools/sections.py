@@ -25,8 +25,8 @@ class RankFile(NamedTuple):
 
 
 class Sections:
-    def __init__(self, planner: Planner, opaque: bool) -> None:
-        """An `opaque` weight's callable may look at any rank, so nothing can be shared."""
+    def __init__(self, planner: Planner, has_callables: bool) -> None:
+        """A callable may look at any rank, so nothing can be shared."""
         self._sizes = {kind: part.size for kind, part in mesh_of(planner.options).parts.items()}
         self._own = _cut_on_their_own(planner.options)
         by_module: dict[str, set[str]] = defaultdict(set)
@@ -35,9 +35,9 @@ class Sections:
             for module in _modules(bound, planner.options):
                 by_module[module] |= kinds
         self._of_module: dict[str, str] = {}
-        self._kinds: dict[str, set[str]] = defaultdict(set, {DENSE: set(_KINDS) if opaque else {"tp"}})
+        self._kinds: dict[str, set[str]] = defaultdict(set, {DENSE: set(_KINDS) if has_callables else {"tp"}})
         for module, kinds in by_module.items():
-            own = set() if opaque else kinds & self._own
+            own = set() if has_callables else kinds & self._own
             section = self._of_module[module] = "experts" if own - {"ffn_tp"} else "ffn" if own else DENSE
             self._kinds[section] |= kinds
 
@@ -81,5 +81,5 @@ def _modules(bound: Bound, options: LoadConfig) -> Iterator[str]:
     if options.layout == "fused":
         yield module_of(bound.name)
     else:
-        for part in bound.held:
+        for part in bound.modules:
             yield from map(module_of, part.stored.own_names())

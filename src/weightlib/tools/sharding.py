@@ -8,18 +8,22 @@ from functools import partial
 from typing import Any
 
 import torch
+from typing_extensions import Unpack
 
-from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
+from weightlib.checkpoint import Checkpoint, Source
 from weightlib.checkpoint.discovery import CHECKSUMS, SHARDS
 from weightlib.checkpoint.places.local import LocalFile, LocalFolder
 from weightlib.errors import ConfigError
+from weightlib.keywords import LoadOptions
 from weightlib.lazy.tensor import Lazy
-from weightlib.loading.plan_source import plan_source
-from weightlib.models.meta_llama import MetaLlama
-from weightlib.options import LoadConfig, cuts_anything, resolve_options
+from weightlib.loading.group import lone_executor
+from weightlib.lora.option import open_adapters
+from weightlib.options import NO_FAMILY, LoadConfig, cuts_anything, resolve_options
 from weightlib.planner.manifest import FileRecord, Job, Manifest
-from weightlib.planner.model import PlannedModel, plan_model
+from weightlib.planner.model import bind_model
 from weightlib.planner.outputs import Output
+from weightlib.planner.planner import Planner
+from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.rankfile import (
     METADATA_KEY,
     RANGES,
@@ -30,8 +34,8 @@ from weightlib.planner.rankfile import (
     content_digest,
     recorded_options,
 )
+from weightlib.planner.resolving import plan_of, resolve_whole
 from weightlib.ranks import process_place
-from weightlib.runtime.executor import Executor
 from weightlib.runtime.progress import progress_bar
 from weightlib.tools.companions import companion_files
 from weightlib.tools.output import OutputFolder
@@ -70,7 +74,7 @@ def shard(
     world_size: int | None = None,
     shard_size: int | str | None = None,
     overwrite: bool = False,
-    **options: Any,
+    **options: Unpack[LoadOptions],
 ) -> Sharded:
     """Write every rank's tensors for these load options. With no mesh, write a standard checkpoint.
 
@@ -80,21 +84,24 @@ def shard(
     config = resolve_options(config, options)
     rank, world_size = process_place(rank, world_size)
     _check_options(config)
-    checkpoint, model = plan_source(open_checkpoint(source, revision=config.revision), config)
+    checkpoint = resolve_whole(source, config)
+    planner = None if config.family == NO_FAMILY else bind_model(checkpoint, config, open_adapters(config.lora))
+    plan = planner.plan() if planner else plan_of(checkpoint, config)
     recorded = recorded_options(config)
     presharded = cuts_anything(config) or config.layout == "fused"
     if presharded and shard_size is not None:
         raise ConfigError("shard_size is for a standard checkpoint, and each rank has its own file: leave it out")
 
     manifest: Callable[[dict[str, FileRecord]], Manifest] | None = None
-    if presharded:
+    if presharded and planner:
         job = Job(tool="shard", source=_identity(checkpoint), options=recorded)
-        files, manifest = _rank_files(checkpoint, model, job)
+        files, manifest = _rank_files(planner, plan, job)
     else:
-        _check_standard(checkpoint, model)
+        if planner:
+            _check_standard(planner)
         job = Job(tool="shard", source=_identity(checkpoint), options=recorded | {"shard_size": shard_size})
-        files = _standard_files(model, shard_size)
-    files |= companion_files(checkpoint, model, presharded)
+        files = _standard_files(plan, shard_size)
+    files |= companion_files(plan, planner, presharded)
 
     folder = OutputFolder(out, job, list(files))
     folder.check_apart(file.path if isinstance(file, LocalFile) else file.name for file in checkpoint.files)
@@ -104,35 +111,33 @@ def shard(
         folder.write(filename, files[filename]())
     complete = folder.finish(SHARDS if presharded else CHECKSUMS, manifest)
     kind = "pre-sharded" if presharded else "standard"
-    assert model.planner is not None
-    left_out = tuple(name for name in checkpoint if name not in model.planner.names.claimed)
+    left_out = tuple(dict.fromkeys((*plan.left_out, *filter(checkpoint.__contains__, plan.ignored_outputs))))
     return Sharded(os.fspath(out), kind, tuple(files), own, complete, left_out, time.perf_counter() - started)
 
 
-def _standard_files(model: PlannedModel, shard_size: int | str | None) -> dict[str, _Contents]:
-    outputs = _outputs(model)
-    specs = [Spec(o.name, o.dtype, o.shape) for o in outputs.values() if o.name not in model.blueprint.ties.same]
+def _standard_files(plan: RankPlan, shard_size: int | str | None) -> dict[str, _Contents]:
+    outputs = _outputs(plan)
+    specs = [Spec(o.name, o.dtype, o.shape) for o in outputs.values() if o.name not in plan.ties.aliases]
     layout = standard_files(specs, shard_size=shard_size)
     files: dict[str, _Contents] = {
-        name: partial(_tensor_file, name, model, outputs, held, {}, check=n == 0)
+        name: partial(_tensor_file, name, plan, outputs, held, {}, check=n == 0)
         for n, (name, held) in enumerate(layout.items())
     }
     return files | {name: partial(iter, [index]) for name, index in index_of(layout).items()}
 
 
 def _rank_files(
-    checkpoint: Checkpoint, model: PlannedModel, job: Job
+    planner: Planner, plan: RankPlan, job: Job
 ) -> tuple[dict[str, _Contents], Callable[[dict[str, FileRecord]], Manifest]]:
-    assert model.planner is not None
-    sections = Sections(model.planner, opaque=bool(model.blueprint.opaque))
+    sections = Sections(planner, has_callables=bool(plan.callables))
     layout = sections.files()
 
     def contents(filename: str, file: RankFile) -> Iterator[bytes | torch.Tensor]:
         ranks = {f"{kind}_rank": number for kind, number in file.ranks.items()}
-        own = plan_model(checkpoint, model.blueprint.options.replace(**ranks))
+        own = plan_of(plan.checkpoint, plan.config.replace(**ranks))
         outputs = {n: o for n, o in _outputs(own).items() if sections.of(o.module) == file.section}
         record = _describe(own, outputs, file, job, with_experts=file.section == sections.of_experts)
-        specs = (Spec(n, o.dtype, o.shape) for n, o in outputs.items() if n not in own.blueprint.ties.same)
+        specs = (Spec(n, o.dtype, o.shape) for n, o in outputs.items() if n not in own.ties.aliases)
         metadata = {METADATA_KEY: record.model_dump_json(exclude_defaults=True)}
         yield from _tensor_file(filename, own, outputs, in_file_order(specs), metadata, check=True)
 
@@ -141,29 +146,29 @@ def _rank_files(
         by_section.setdefault(file.section, {})[filename] = file.ranks
     dtypes = {
         str(part.content.dtype).removeprefix("torch.")
-        for bound in model.planner.bound
+        for bound in planner.bound
         if not bound.declaration.keep_dtype
-        for part in bound.held
+        for part in bound.modules
         if isinstance(part.content, Plain) and is_ordinary_float(part.content.dtype)
     }
     # These hide the dtypes that they began with.
-    is_hidden = model.blueprint.opaque or model.blueprint.options.quantize
+    is_hidden = plan.callables or plan.config.quantize
     dtype = dtypes.pop() if len(dtypes) == 1 and not is_hidden else None
     return (
         {filename: partial(contents, filename, file) for filename, file in layout.items()},
-        lambda files: ShardManifest(job=job, files=files, sections=by_section, source_dtype=dtype, root=model.root),
+        lambda files: ShardManifest(job=job, files=files, sections=by_section, source_dtype=dtype, root=plan.root),
     )
 
 
 def _describe(
-    model: PlannedModel, outputs: Mapping[str, Output], file: RankFile, job: Job, with_experts: bool
+    plan: RankPlan, outputs: Mapping[str, Output], file: RankFile, job: Job, with_experts: bool
 ) -> RankRecord:
-    ranges = {name: getattr(model.share, name) for name in RANGES if file.section == DENSE}
+    ranges = {name: getattr(plan.share, name) for name in RANGES if file.section == DENSE}
     return RankRecord(
         job=job.digest,
         ranks=file.ranks,
         ranges={name: (held.start, held.stop) for name, held in ranges.items()},
-        experts=dict(model.share.experts) if with_experts else {},
+        experts=dict(plan.share.experts) if with_experts else {},
         outputs={
             name: OutputRecord(
                 module=output.module,
@@ -174,8 +179,8 @@ def _describe(
             )
             for name, output in outputs.items()
         },
-        same_as={name: other for name, other in model.blueprint.ties.same.items() if other in outputs},
-        tied_to={name: other for name, other in model.blueprint.ties.claimed.items() if other in outputs},
+        same_as={name: other for name, other in plan.ties.aliases.items() if other in outputs},
+        tied_to={name: other for name, other in plan.ties.copies.items() if other in outputs},
         packed={
             output.module: PackedRecord(
                 format=packed.format,
@@ -190,33 +195,32 @@ def _describe(
     )
 
 
-def _outputs(model: PlannedModel) -> dict[str, Output]:
-    """An opaque weight is computed here for its shape, and again when it is written, so that none is held."""
-    outputs = dict(model.blueprint.outputs)
-    for weight, mesh in model.blueprint.opaque:
-        output = model.blueprint.resolve(weight, mesh, Executor())
-        outputs[weight.name] = output._replace(source=Lazy.zeros(output.shape, output.dtype))
-    return outputs
+def _outputs(plan: RankPlan) -> dict[str, Output]:
+    """Callables run here for their shapes, and again when their turn comes, so that no result is held."""
+    made = plan.run_callables(lone_executor(plan.config))
+    return {**plan.outputs, **{output.name: output.without_source() for output in made}}
 
 
 def _tensor_file(
     filename: str,
-    model: PlannedModel,
+    plan: RankPlan,
     outputs: Mapping[str, Output],
     specs: Sequence[Spec],
     metadata: Mapping[str, str],
     check: bool,
 ) -> Iterator[bytes | torch.Tensor]:
-    blueprint = model.blueprint
-    executor = Executor(blueprint.options.reader)
-    opaque = {weight.name: (weight, mesh) for weight, mesh in blueprint.opaque}
+    executor = lone_executor(plan.config)
+    callables = {weight.name: weight for weight in plan.callables}
     if check:
-        executor.fill(blueprint.check_fills())
+        executor.tensors(plan.checks, torch.device("cpu"))
     yield header(specs, metadata)
-    values = (
-        (blueprint.resolve(*opaque[name], executor) if name in opaque else outputs[name]).value for name, _, _ in specs
-    )
-    with progress_bar(lambda: sum(spec.nbytes for spec in specs), blueprint.options.progress, filename) as bar:
+
+    def value_of(name: str) -> Lazy:
+        weight = callables.get(name)
+        return (weight.run(weight.values, executor) if weight else outputs[name]).value
+
+    values = (value_of(spec.name) for spec in specs)
+    with progress_bar(lambda: sum(spec.nbytes for spec in specs), plan.config.progress, filename) as bar:
         yield from batches(values, executor, bar)
 
 
@@ -227,22 +231,20 @@ def _check_options(config: LoadConfig) -> None:
         raise ConfigError("device and mmap are options of the later load: leave them out of shard")
 
 
-def _check_standard(checkpoint: Checkpoint, model: PlannedModel) -> None:
+def _check_standard(planner: Planner) -> None:
     """Refuse what transformers could not load, or would complete with random values."""
+    checkpoint, options, family = planner.checkpoint, planner.options, planner.family
     remedy = "To load it with weightlib, pass layout='fused' or a mesh"
-    if checkpoint.config and checkpoint.config.model_type in MetaLlama.model_types:
+    if family and family.maker:
         raise ConfigError(
-            f"{checkpoint.name} is in Meta's layout, whose params.json does not say all that a standard config must: "
-            f"use the model's Hugging Face release, or transformers' conversion script. {remedy}"
+            f"{checkpoint.name} is in {family.maker}'s layout, whose params.json does not say all that a standard "
+            f"config must: use the model's Hugging Face release, or transformers' conversion script. {remedy}"
         )
-    towers = model.family.towers if model.family else ()
-    if not model.blueprint.options.vision and any(name.startswith(towers) for name in checkpoint):
+    towers = family.towers if family else ()
+    if not options.vision and any(name.startswith(towers) for name in checkpoint):
         raise ConfigError(f"a standard checkpoint needs the towers that its config names: leave vision out. {remedy}")
-    assert model.planner is not None
-    parts = (part for bound in model.planner.bound for part in bound.held)
-    for stored in (
-        part.stored for part in parts if model.blueprint.options.quantize and isinstance(part.content, Packed)
-    ):
+    parts = (part for bound in planner.bound for part in bound.modules)
+    for stored in (part.stored for part in parts if options.quantize and isinstance(part.content, Packed)):
         if stored.info.transposed or (stored.is_stack and stored.experts is None):
             raise ConfigError(
                 f"{stored.label()} is not stored as a plain linear, so transformers would pass over its scales: "

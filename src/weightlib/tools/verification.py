@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from weightlib.checkpoint import Folder, Source, Storage, StoredTensor, open_folder, read_json_file
 from weightlib.checkpoint.containers.headers import read_header
 from weightlib.checkpoint.discovery import CHECKSUMS
 from weightlib.checkpoint.places.local import LocalFolder
 from weightlib.errors import CheckpointError, ConfigError, Problems, WeightlibError
-from weightlib.loading.plan_source import plan_source
 from weightlib.options import LoadConfig
 from weightlib.planner.manifest import FileRecord, Manifest
 from weightlib.planner.presharded import read_manifest
+from weightlib.planner.resolving import plan_of, resolve
 from weightlib.runtime.executor import Executor
 from weightlib.tools.files import replacing, writing
 from weightlib.tools.opening import Opened, open_any
@@ -91,7 +93,7 @@ def verify(
     executor = Executor(progress=progress)
     if opened.kind == "model" and checkpoint is not None:
         with problems.collect():
-            executor.fill(plan_source(checkpoint, LoadConfig())[1].blueprint.check_fills())
+            executor.tensors(plan_of(resolve(checkpoint, LoadConfig()), LoadConfig()).checks, torch.device("cpu"))
     compared: list[str] = []
     with problems.collect():
         executor.run([*sums.values(), *(task for scan in scans for task in scan.tasks)])

@@ -1,21 +1,37 @@
 """The root of the model families. Defining a subclass registers it."""
 
-from collections.abc import Iterable
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.checkpoint.config import text_section
 from weightlib.checkpoint.limits import MAX_OTHER_SIZE, MAX_SIZES
-from weightlib.errors import ConfigError
+from weightlib.errors import ConfigError, did_you_mean
+from weightlib.options import NO_FAMILY
 from weightlib.registry import Registered, most_specific, registered
-from weightlib.weights.module import WeightModule
+from weightlib.weights.module import CompositeWeight, WeightModule
+from weightlib.weights.stored_names import with_stored_names
 
-#: Multimodal model types whose every tensor is the language model's or a tower's.
-_KNOWN_WRAPPERS = ("idefics3", "llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
+#: The name of the stack that pipeline stages divide, and that `Share` describes.
+TEXT = "text"
+
+
+class LayerStack(NamedTuple):
+    """Numbered layers, with the weights before and after them. Any but the text model's is a tower."""
+
+    name: str
+    depth: int
+    layer: Callable[[int], Iterable[WeightModule]]
+    inputs: Callable[[], Iterable[WeightModule]] = tuple
+    outputs: Callable[[], Iterable[WeightModule]] = tuple
 
 
 class Family(Registered):
-    """Declares every weight of one architecture, under the names of the fused layout."""
+    """Declares every weight of one architecture, under the names of the fused layout.
+
+    Private: `stored_names`, `size_keys`, `strict`, `wrappers`, `maker`, `stacks`, `groups`, `root_in`,
+    `is_presumed`.
+    """
 
     #: The `model_type` values that it reads. Not inherited, so a subclass claims only what it names.
     model_types: ClassVar[tuple[str, ...]] = ()
@@ -29,6 +45,16 @@ class Family(Registered):
     layer_prefix: ClassVar[str] = "layers."
     #: Prefixes of the parts that are loaded as stored and never cut, such as a vision tower.
     towers: tuple[str, ...] = ()
+    #: What parts of the declared tensors' names are stored as, such as {"self_attn.o_proj": "attention.wo"}.
+    stored_names: Mapping[str, str] = {}
+    #: The sizes that transformers reads only under another key, such as {"intermediate_size": "n_inner"}.
+    size_keys: ClassVar[Mapping[str, str]] = {}
+    #: If false, a load that shards and fuses nothing keeps undeclared tensors, and takes a misfit as it is stored.
+    strict: ClassVar[bool] = True
+    #: Multimodal model types whose every tensor is the language model's or a tower's.
+    wrappers: ClassVar[tuple[str, ...]] = ()
+    #: Set for a maker's own layout, whose config does not say all that transformers needs.
+    maker: ClassVar[str] = ""
     #: The model's config, completed from `defaults`.
     config: ModelConfig
 
@@ -86,6 +112,34 @@ class Family(Registered):
         """Regular expressions, searched for in the names of stored tensors that are knowingly left out."""
         return ()
 
+    def stacks(self) -> Iterable[LayerStack]:
+        """The text model, and any towers that are declared."""
+        return [LayerStack(TEXT, self.num_layers, self.layer, self.inputs, self.outputs)]
+
+    def groups(self, stack: LayerStack) -> Iterator[tuple[int | None, WeightModule]]:
+        """A stack's inputs, each layer with its number, and its outputs, under their stored names."""
+        yield None, self._group(f"{stack.name} inputs", stack.inputs())
+        for index in range(stack.depth):
+            yield index, self._group(f"{stack.name} layer", stack.layer(index))
+        yield None, self._group(f"{stack.name} outputs", stack.outputs())
+
+    def root_in(self, checkpoint: Checkpoint) -> str:
+        """Which of `roots` the checkpoint uses."""
+        for root in self.roots:
+            prefix = root + self.layer_prefix
+            if any(name.startswith(prefix) for name in checkpoint.tensors):
+                return root
+        return self.roots[0]
+
+    @classmethod
+    def is_presumed(cls, config: ModelConfig) -> bool:
+        """Whether only the language model is known, inside a wrapper that may hold anything else."""
+        return config.model_type not in (config.text_model_type, *cls.model_types, *cls.wrappers)
+
+    def _group(self, name: str, weights: Iterable[WeightModule]) -> WeightModule:
+        group = CompositeWeight(name, weights)
+        return with_stored_names(group, self.stored_names) if self.stored_names else group
+
     def _refuse(self, key: str, wanted: str) -> ConfigError:
         value = self.config.get(key)
         return ConfigError(
@@ -94,7 +148,10 @@ class Family(Registered):
         )
 
 
-def find_family(config: ModelConfig | None) -> type[Family] | None:
+def find_family(config: ModelConfig | None, asked: object = None) -> type[Family] | None:
+    """The family for a config, unless the `family` option has `asked` for one."""
+    if asked is not None:
+        return _named_family(asked, config)
     if config is None:
         return None
     matches = [family for family in registered(Family) if family.support(config)]
@@ -104,19 +161,21 @@ def find_family(config: ModelConfig | None) -> type[Family] | None:
     return most_specific(matches, f"the model type {config.model_type!r}") if matches else None
 
 
-def is_presumed(family: Family) -> bool:
-    """Whether only the language model is known, inside a wrapper that may hold anything else."""
-    config = family.config
-    return config.model_type not in (config.text_model_type, *family.model_types, *_KNOWN_WRAPPERS)
-
-
-def root_in(checkpoint: Checkpoint, family: Family) -> str:
-    """Which of the family's roots the checkpoint uses."""
-    for root in family.roots:
-        prefix = root + family.layer_prefix
-        if any(name.startswith(prefix) for name in checkpoint.tensors):
-            return root
-    return family.roots[0]
+def _named_family(asked: object, config: ModelConfig | None) -> type[Family] | None:
+    if asked == NO_FAMILY:
+        return None
+    if config is None:
+        raise ConfigError("family= needs the model's sizes: give them with open_checkpoint(source, config=...)")
+    if isinstance(asked, type) and issubclass(asked, Family):
+        return asked
+    families = registered(Family)
+    matches = [f for f in families if asked in vars(f).get("model_types", ())]
+    if matches := matches or [f for f in families if asked == f.__name__]:
+        return most_specific(matches, f"the name {asked!r}")
+    raise ConfigError(
+        f"family={asked!r} is not a declared family{did_you_mean(str(asked), known_model_types())}. "
+        f"Pass {NO_FAMILY!r}, a Family subclass or one of: {', '.join(known_model_types())}"
+    )
 
 
 def known_model_types() -> list[str]:

@@ -37,7 +37,8 @@ def module_of(name: str) -> str:
 
 def any_of(patterns: Iterable[str]) -> Callable[[str], object]:
     """Searches a name for any of these regular expressions. With none, it finds nothing."""
-    return re.compile("|".join(f"(?:{pattern})" for pattern in patterns) or "(?!)").search
+    searches = [re.compile(pattern).search for pattern in patterns]
+    return lambda name: any(search(name) for search in searches)
 
 
 class Names:
@@ -53,11 +54,10 @@ class Names:
         self.claimed: set[str] = set()
         #: Tensors that may be left over if they are all zeros.
         self.zeros_allowed: set[str] = set()
-        #: Tensors whose data went into the plan itself.
-        self.read_early: set[str] = set()
-        #: The whole of each tensor that a declaration put together from its pieces.
+        #: The tensors that were put together from their pieces, and those whose data went into the plan itself.
         self.joined: dict[str, Lazy] = {}
-        self._faulty_modules: set[str] = set()
+        self.read_early: dict[str, torch.Tensor] = {}
+        self._written_off: set[str] = set()
         self._hints_left = _HINTS
 
     def resolve(self, template: str, layer: int | None) -> str:
@@ -99,12 +99,19 @@ class Names:
             hint = did_you_mean(name, alike)
         return CheckpointError(
             f"{name} is missing from {self.checkpoint.name}{hint}: "
-            "check that the files are complete and belong to this config"
+            "check that the files are complete and belong to this config. To load without it, list it in ignore="
         )
 
     def write_off(self, weights: Iterable[str]) -> None:
-        """These weights' faults have been reported, so their other tensors are not also unexpected."""
-        self._faulty_modules.update(module_of(weight) for weight in weights)
+        """These weights are left out, or their faults reported, so their other tensors are not unexpected."""
+        self._written_off.update(weights)
+
+    def is_written_off(self, name: str) -> bool:
+        """Whether `name` is such a weight, or a component of one."""
+        if not self._written_off or name.endswith("bias"):
+            return name in self._written_off
+        ends = [n for n, character in enumerate(name) if character in "._"]
+        return any({name, name[:n], f"{name[:n]}.weight"} & self._written_off for n in ends[-4:] or [0])
 
     def leftovers(self, ignored: Sequence[str], problems: Problems, reason: str) -> list[Lazy]:
         """Report tensors that nothing claimed and no pattern ignores. Returns checks for those that must be zero."""
@@ -113,7 +120,7 @@ class Names:
         checks = []
         is_ignored = any_of(ignored)
         for name, tensor in self.tensors.items():
-            if name in self.claimed or is_ignored(name) or name.rpartition(".")[0] in self._faulty_modules:
+            if name in self.claimed or is_ignored(name) or self.is_written_off(name):
                 continue
             error = CheckpointError(f"{name} in {self.checkpoint.name} is unexpected: {reason}")
             if name in self.zeros_allowed:

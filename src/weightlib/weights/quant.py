@@ -73,7 +73,8 @@ class QuantConfig(Selector, Mapping[str, Any]):
         if leaf.declaration.is_matrix and not is_quantized(leaf) and self.method not in (known := _known_methods()):
             raise QuantError(
                 f"unknown quantization format {self.method!r}{did_you_mean(self.method, known)}. "
-                f"Known formats: {', '.join(known)}. A plugin can add one by subclassing QuantWeight"
+                f"Known formats: {', '.join(known)}. A plugin can add one by subclassing QuantWeight, "
+                "and family='none' loads the tensors as stored"
             )
 
     def __getitem__(self, key: str) -> Any:

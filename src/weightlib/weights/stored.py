@@ -104,8 +104,12 @@ class StoredModule:
     def read_now(self, component: str) -> bytes:
         """A component's data, for a format that keeps its own description in a small tensor."""
         names = self.own_names(component)
-        self.names.read_early.update(names)
-        return b"".join(stored_bytes(self.names.claim(name)) for name in names)
+        contents = []
+        for tensor in map(self.names.claim, names):
+            contents.append(stored_bytes(tensor))
+            data = torch.tensor(list(contents[-1]), dtype=torch.uint8, device="cpu")
+            self.names.read_early[tensor.name] = data.view(tensor.dtype).view(tensor.shape)
+        return b"".join(contents)
 
     def allow_zeros(self, component: str) -> None:
         """Accept this tensor even if no declaration uses it, provided that it is all zeros."""

@@ -9,7 +9,6 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
-from weightlib.integrations.offer import Item
 from weightlib.integrations.tracing.layout import Layout, contiguous, is_strided
 from weightlib.integrations.tracing.modes import unobserved, watching
 from weightlib.integrations.tracing.placeholder import (
@@ -23,6 +22,7 @@ from weightlib.integrations.tracing.placeholder import (
 )
 from weightlib.integrations.tracing.unread import Cloned, Summed, Unread, planned_copy, read
 from weightlib.integrations.tracing.writes import Writes
+from weightlib.planner.outputs import Output
 from weightlib.runtime.executor import Executor
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ class Tracer:
         self._executor = executor
         self._lock = threading.RLock()
 
-    def placeholder(self, item: Item) -> Placeholder:
+    def placeholder(self, item: Output) -> Placeholder:
         place = contiguous(item.shape, item.value.dtype)
         return make_placeholder(place, Backing(self, item.name, item.value, place.nbytes, _CPU))
 

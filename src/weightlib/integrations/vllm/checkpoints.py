@@ -10,7 +10,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 from weightlib.checkpoint import Checkpoint, open_checkpoint
 from weightlib.errors import ConfigError
-from weightlib.integrations.offer import changes_tensors
+from weightlib.integrations.engine_plan import changes_tensors
 from weightlib.options import LoadConfig
 
 _MISTRAL_FILES = "consolidated*.safetensors"

@@ -1,6 +1,7 @@
 """The model loader that vLLM calls. It writes the layout from before `process_weights_after_loading`."""
 
 from collections.abc import Generator, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,15 +11,16 @@ from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
 from vllm.model_executor.model_loader.reload.layerwise import get_layerwise_info
 
-from weightlib.checkpoint import Checkpoint
 from weightlib.errors import AdapterError, ConfigError
-from weightlib.integrations.iterator import stream
-from weightlib.integrations.offer import Offer, make_offer
+from weightlib.integrations.engine_plan import plan_for_engine, with_prefix
+from weightlib.integrations.iterator import checked_outputs, stream
 from weightlib.integrations.traced import Gap, TraceReport, check_gaps, run_engine
 from weightlib.integrations.vllm.checkpoints import open_primary, open_source
 from weightlib.integrations.vllm.extra_config import parse_settings
+from weightlib.loading.group import lone_executor
+from weightlib.loading.live_module import updating_module
 from weightlib.options import LoadConfig
-from weightlib.runtime.executor import Executor
+from weightlib.planner.rank_plan import RankPlan
 
 # vLLM shows only the loggers under its own name.
 logger = init_logger("vllm.weightlib")
@@ -42,18 +44,18 @@ class WeightlibModelLoader(BaseModelLoader):  # type: ignore[misc]
                 file.prepare()
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
-        checkpoint, offers = self._offers(model_config, model)
-        options, trace, allow_unfilled = self._settings
-        load_weights: Any = model.load_weights
-        self.report, gaps = run_engine(model, load_weights, offers, options, trace)
-        check_gaps(list(_unintended(model, gaps)), checkpoint, allow_unfilled)
+        plans, load_weights = self._plans(model_config, model), model.load_weights
+        _, trace, allow_unfilled = self._settings
+        with updating_module(model) as live:
+            self.report, gaps = run_engine(live, load_weights, plans, trace)  # type: ignore[arg-type]
+            check_gaps(list(_unintended(model, gaps)), plans[0].checkpoint, allow_unfilled)
         logger.info("weightlib %s", self.report)
 
     def get_all_weights(self, model_config: Any, model: nn.Module) -> Generator[tuple[str, torch.Tensor], None, None]:
         """Whole, real tensors, with any adapter merged. vLLM's `reload_weights` takes these."""
-        executor = Executor(self._settings.options.reader)
-        for offer in self._offers(model_config, model)[1]:
-            yield from stream(offer.items(executor), executor, torch.device("cpu"))
+        executor = lone_executor(self._settings.options)
+        outputs = [checked_outputs(plan, executor) for plan in self._plans(model_config, model)]
+        return stream(chain.from_iterable(outputs), executor, torch.device("cpu"))
 
     def _options(self, model_config: Any) -> LoadConfig:
         options = self._settings.options
@@ -67,16 +69,15 @@ class WeightlibModelLoader(BaseModelLoader):  # type: ignore[misc]
             )
         return options
 
-    def _offers(self, model_config: Any, model: nn.Module) -> tuple[Checkpoint, list[Offer]]:
+    def _plans(self, model_config: Any, model: nn.Module) -> list[RankPlan]:
         options = self._options(model_config)
         primary = open_primary(self.load_config, model_config, model, options)
-        offers = [make_offer(checkpoint, options) for checkpoint in primary]
-        if options.lora is not None:
-            _check_tie(primary[0], offers[0], model_config)
+        plans = [plan_for_engine(checkpoint, options) for checkpoint in primary]
+        _check_tie(plans[0], model_config)
         for source in getattr(model, "secondary_weights", ()):
             for checkpoint in open_source(self.load_config, source):
-                offers.append(make_offer(checkpoint, LoadConfig())._replace(prefix=source.prefix))
-        return primary[0], offers
+                plans.append(with_prefix(plan_for_engine(checkpoint, LoadConfig()), source.prefix))
+        return plans
 
 
 def _expects_packed(model_config: Any) -> bool:
@@ -84,13 +85,12 @@ def _expects_packed(model_config: Any) -> bool:
     return any(getattr(config, "quantization_config", None) for config in configs)
 
 
-def _check_tie(checkpoint: Checkpoint, offer: Offer, model_config: Any) -> None:
+def _check_tie(plan: RankPlan, model_config: Any) -> None:
     """vLLM skips a tied head without a word, so an adapter that unties it would be half lost."""
     if not getattr(model_config.hf_text_config, "tie_word_embeddings", False):
         return
-    stored_modules = {name.rpartition(".")[0] for name in checkpoint}
-    for name, output in offer.planned.outputs.items():
-        if name not in checkpoint and output.module not in stored_modules:
+    for name in plan.ties.broken if plan.adapters else ():
+        if name not in plan.checkpoint:
             raise AdapterError(
                 f"the adapter makes {name} differ from the weight it is tied to, but vLLM keeps them as one. "
                 """Also pass --hf-overrides '{"tie_word_embeddings": false}'"""
