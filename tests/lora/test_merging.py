@@ -166,3 +166,9 @@ def test_a_plugin_adds_a_variant(llama):
     factors = pair(Q, (32, 32))
     found = wl.load(llama.folder, lora=in_memory(factors, negated_for_a_test=True))
     assert_close(found, wl.load(llama.folder, lora=in_memory(factors, -1)))
+
+
+def test_a_list_of_paths_with_weights(tmp_path):
+    folder = str(save(tmp_path / "adapter", factors := pair("a", (4, 4))))
+    merged = wl.load({"a.weight": torch.zeros(4, 4)}, lora=[{folder: 0.5}, folder])
+    torch.testing.assert_close(merged["a.weight"], 3 * product(factors, "a"))

@@ -1,6 +1,8 @@
 """Matches regular expressions that come from a config, under a time limit."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -8,6 +10,19 @@ from weightlib.checkpoint import limits
 from weightlib.errors import ConfigError
 
 _MAX_EXPANDED_LENGTH = 1_000_000
+#: Up to this many patterns, trying each is quicker than a shortlist.
+_FEW = 16
+#: One element of a pattern with its quantifier. Nested groups, flags and alternatives at the top are not covered.
+_ELEMENT = re.compile(
+    r"""
+    (?: (?P<character> [^][\\(){}|*+?^$] | \\\W )
+      | [$^] | \\[AbBdDsSwWZ] | \[\^?[^][\\^]+\] | \( (?:\?:|(?!\?)) (?:[^][\\()]|\\.)* \)
+    )
+    (?P<quantifier> (?:[*+?]|\{\d+(?:,\d*)?\}) \?? )?
+    """,
+    re.VERBOSE,
+)
+_ANY, _END = "any", "end"  # Longer than a character, so that neither can be one.
 
 
 def matches(
@@ -21,6 +36,54 @@ def matches(
     except (re.error, ValueError, OverflowError, RecursionError) as cause:
         fault = f"is not a usable regular expression: {cause}. Correct it"
     raise ConfigError(f"{where}: the pattern {pattern[:200]!r} {fault}")
+
+
+class Shortlist:
+    """Finds the few patterns that could match a name, since a config may have one for each module.
+
+    A pattern is filed in a trie under a run of characters that its matches must hold, such as `layers.3.mlp`.
+    """
+
+    def __init__(self, patterns: Iterable[str]) -> None:
+        patterns = list(patterns)
+        self._exact: dict[str, list[int]] = {}
+        self._always: list[int] = []
+        self._trie: dict[str, Any] = {}
+        runs = [list(_required_runs(pattern)) if len(patterns) > _FEW else [] for pattern in patterns]
+        uses = Counter(run for own in runs for run in own)
+        for number, own in enumerate(runs):
+            if not own:
+                self._always.append(number)
+                continue
+            self._exact.setdefault(patterns[number], []).append(number)
+            node = self._trie
+            for character in min(own, key=lambda run: (uses[run], -len(run))):
+                node = node.setdefault(character, {})
+            node.setdefault(_END, []).append(number)
+
+    def for_name(self, name: str) -> list[int]:
+        """The positions, in order, of all patterns that equal `name` or match any part of it, and of a few more."""
+        found = {*self._always, *self._exact.get(name, ())}
+        nodes: list[dict[str, Any]] = []
+        for character in name if self._trie else ():
+            nodes = [node[key] for node in (*nodes, self._trie) for key in (character, _ANY) if key in node]
+            found.update(number for node in nodes for number in node.get(_END, ()))
+        return sorted(found)
+
+
+def _required_runs(pattern: str) -> Iterator[tuple[str, ...]]:
+    """Nothing, for a pattern that is not understood."""
+    runs: list[list[str]] = [[]]
+    position = 0
+    while position < len(pattern):
+        if not (element := _ELEMENT.match(pattern, position)):
+            return
+        position, character = element.end(), element["character"]
+        if character and not element["quantifier"]:
+            runs[-1].append(_ANY if character == "." else character[-1])
+        else:
+            runs.append([])
+    yield from (tuple(run) for run in runs if run)
 
 
 @lru_cache(maxsize=4096)

@@ -1,19 +1,21 @@
 """An adapter_config.json: which of PEFT's options matter, and the rank and scale of each module."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from weightlib.checkpoint.patterns import matches
+from weightlib.checkpoint.patterns import Shortlist, matches
 from weightlib.errors import AdapterError, warn
 
+_TARGETING = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern")
 #: Options that only say how an adapter was trained or where it was put, which its tensors show.
 _INERT = frozenset(
     {
         *("auto_mapping", "base_model_name_or_path", "inference_mode", "revision", "task_type"),
-        *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+        *_TARGETING,
         *("modules_to_tie", "target_modules_to_tie", "bias", "lora_dropout", "init_weights"),
         *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
         *("megatron_core", "merge_weights", "qalora_group_size", "runtime_config"),
@@ -60,13 +62,16 @@ class AdapterConfig(BaseModel):
     special: dict[str, Any]
     #: Whether it lists `target_modules`. Which they are, the tensors show.
     has_targets: bool = Field(default=False, exclude=True)
+    #: The options that say which modules should have factors. They are only for a warning, so are not validated.
+    targeting: dict[str, Any] = Field(default={}, exclude=True)
 
     @classmethod
     def read(cls, raw: Mapping[str, Any], where: str) -> "AdapterConfig":
         given = {key: getattr(value, "value", value) for key, value in raw.items() if value is not None}
-        shared = cls.model_fields.keys() - {"where", "special", "has_targets"}
+        shared = cls.model_fields.keys() - {"where", "special", "has_targets", "targeting"}
         special = {str(key): value for key, value in given.items() if key not in shared and key not in _INERT and value}
         options = {key: given[key] for key in shared & given.keys()}
+        options["targeting"] = {key: given[key] for key in _TARGETING if key in given}
         try:
             config = cls(where=where, special=special, has_targets=bool(given.get("target_modules")), **options)
         except ValidationError as error:
@@ -84,8 +89,9 @@ class AdapterConfig(BaseModel):
         return config
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
-        rank = self._first(self.rank_pattern, module, self.r)
-        alpha = self._first(self.alpha_pattern, module, self.lora_alpha)
+        # The first key that matches wins, as in PEFT, however unspecific it is.
+        rank = next((self.rank_pattern[key] for key in self._keys_for("rank_pattern", module)), self.r)
+        alpha = next((self.alpha_pattern[key] for key in self._keys_for("alpha_pattern", module)), self.lora_alpha)
         if rank is None or alpha is None:
             raise AdapterError(
                 f"{self.where} has no {'r' if rank is None else 'lora_alpha'}, so the scale is unknown. Add it"
@@ -94,8 +100,10 @@ class AdapterConfig(BaseModel):
 
     def warn_of_idle_patterns(self, modules: Collection[str]) -> None:
         for option in ("rank_pattern", "alpha_pattern"):
-            idle = [key for key in getattr(self, option) if not any(self._names(key, m) for m in modules)]
-            if idle:
+            used: set[str] = set()
+            for module in modules:
+                used.update(self._keys_for(option, module, skip=used))
+            if idle := [key for key in getattr(self, option) if key not in used]:
                 warn(f"{self.where}: the {option} keys {idle} match no module of the adapter, and have no effect")
 
     def saved_as(self, parameter: str) -> set[str]:
@@ -112,9 +120,13 @@ class AdapterConfig(BaseModel):
         choices = own or list(indices.values())
         return choices[0] if all(ids == choices[0] for ids in choices) else []
 
-    def _first(self, patterns: Mapping[str, Any], module: str, default: Any) -> Any:
-        """The first key that matches wins, as in PEFT, however unspecific it is."""
-        return next((value for key, value in patterns.items() if self._names(key, module)), default)
+    @cached_property
+    def _shortlists(self) -> dict[str, tuple[list[str], Shortlist]]:
+        keys = {"rank_pattern": list(self.rank_pattern), "alpha_pattern": list(self.alpha_pattern)}
+        return {option: (own, Shortlist(own)) for option, own in keys.items()}
 
-    def _names(self, key: str, module: str) -> bool:
-        return key == module or matches(rf"(.*\.)?({key})$", module, where=self.where, mode="match")
+    def _keys_for(self, option: str, module: str, skip: Collection[str] = ()) -> Iterator[str]:
+        keys, shortlist = self._shortlists[option]
+        for key in (keys[number] for number in shortlist.for_name(module) if keys[number] not in skip):
+            if key == module or matches(rf"(.*\.)?({key})$", module, where=self.where, mode="match"):
+                yield key

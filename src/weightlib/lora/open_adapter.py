@@ -9,6 +9,7 @@ from typing import Any
 from weightlib.checkpoint import Checkpoint, ModelConfig, StoredTensor
 from weightlib.errors import AdapterError, WeightlibError
 from weightlib.lora.adapter_config import AdapterConfig
+from weightlib.lora.coverage import warn_of_gaps
 from weightlib.lora.keys import B_BIAS, BASE, SAVED, Entry, read_entries
 from weightlib.models.conventions import ROOT_MODULES, without_old_levels
 from weightlib.splits import Vocab
@@ -66,6 +67,9 @@ class OpenAdapter(Selector):
         self._roots = set(ROOT_MODULES)
         self._owners: dict[Entry, str] = {}
         self._used: set[str] = set()
+        #: The rootless names that the model's weights have looked for, and the model's stored tensors.
+        self._sought: dict[str, None] = {}
+        self._stored: Mapping[str, StoredTensor] = {}
         vars(self).pop("_index", None)
         if config is None:
             return None
@@ -93,7 +97,9 @@ class OpenAdapter(Selector):
 
     def find(self, name: str, names: Names, owner: str | None = None) -> Entry | None:
         """The entry for the parameter `name`, under any root. It may belong to only one `owner`."""
-        found = self._index.get(self.rootless(name), ())
+        rootless = self.rootless(name)
+        self._sought[rootless], self._stored = None, names.tensors
+        found = self._index.get(rootless, ())
         # An entry that has a stored tensor's very name belongs to that tensor.
         entry = next((e for e in found if e.name == name), None) or next(
             (e for e in found if e.name not in names.tensors), None
@@ -126,6 +132,10 @@ class OpenAdapter(Selector):
         ]
         if problems:
             raise AdapterError(*problems)
+        if whole_model and (self.config.has_targets or self.config.target_parameters):
+            entries = {name: found[0] for name, found in self._index.items()}
+            stored = {self.rootless(name): tensor for name, tensor in self._stored.items()}
+            warn_of_gaps(self.name, self.config, entries, self._sought, stored)
 
     @contextmanager
     def reporting(self, entries: Iterable[Sequence[Entry]]) -> Iterator[None]:

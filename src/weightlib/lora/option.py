@@ -54,11 +54,13 @@ def open_adapters(lora: object) -> list[OpenAdapter]:
 def listed(lora: object) -> list[Adapter]:
     if lora is None:
         return []
-    if isinstance(lora, Mapping) and lora and all(isinstance(weight, Real) for weight in lora.values()):
-        return [as_adapter(pair) for pair in lora.items()]
-    if isinstance(lora, list | tuple) and not _is_pair(lora):
-        return [as_adapter(item) for item in lora]
-    return [as_adapter(lora)]
+    items: Sequence[Any] = lora if isinstance(lora, list | tuple) and not _is_pair(lora) else [lora]
+    return [as_adapter(one) for item in items for one in (item.items() if _is_weights(item) else [item])]
+
+
+def _is_weights(item: object) -> bool:
+    """Whether it maps sources to their weights, rather than names to tensors."""
+    return isinstance(item, Mapping) and bool(item) and all(isinstance(weight, Real) for weight in item.values())
 
 
 def as_adapter(item: Any) -> Adapter:

@@ -1,10 +1,11 @@
 """auto-round's own exports, whose integer weights are packed as GPTQ's or AWQ's."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictBool
 
-from weightlib.checkpoint.patterns import matches
+from weightlib.checkpoint.patterns import Shortlist, matches
 from weightlib.errors import QuantError
 from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.common import GroupSize, Unused, by_name
@@ -28,11 +29,18 @@ class AutoRoundSettings(Settings):
 
     def for_module(self, module: str) -> Self:
         extra, origin = self.extra_config or {}, "the auto-round quantization_config, under extra_config"
-        patterns = (key for key in extra if matches(key, module, where=origin, mode="search"))
+        keys, shortlist = self._keys
+        likely = (keys[number] for number in shortlist.for_name(module))
+        patterns = (key for key in likely if matches(key, module, where=origin, mode="search"))
         key = module if module in extra else next(patterns, None)
         if key is None:
             return self
         return self.parse({**dict(self), **extra[key], "extra_config": None}, f"{origin}.{key}")
+
+    @cached_property
+    def _keys(self) -> tuple[list[str], Shortlist]:
+        keys = list(self.extra_config or {})
+        return keys, Shortlist(keys)
 
 
 class AutoRound(QuantWeight):

@@ -1,12 +1,13 @@
 """compressed-tensors: finds each module's config group. The layouts are in `scheme`."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import AfterValidator, StrictBool
 
-from weightlib.checkpoint.patterns import matches
+from weightlib.checkpoint.patterns import Shortlist, matches
 from weightlib.errors import QuantError
 from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.common import by_name, is_packed, scalars
@@ -67,11 +68,17 @@ class CompressedSettings(Settings):
 
     def group_of(self, module: str) -> Group | None:
         """As in compressed-tensors: an exact name beats a pattern, which beats a class name."""
-        groups = {target: group for group in (self.config_groups or {}).values() for target in group.targets}
-        patterns = sorted(target for target in groups if target.startswith("re:"))
-        matching = (p for p in patterns if matches(p[3:], module, where=_ORIGIN, mode="match"))
+        groups, patterns, shortlist = self._targets
+        likely = (patterns[number] for number in shortlist.for_name(module))
+        matching = (p for p in likely if matches(p[3:], module, where=_ORIGIN, mode="match"))
         class_name = "Embedding" if "embed" in module.rpartition(".")[2] else "Linear"
         return groups.get(module) or groups.get(next(matching, class_name))
+
+    @cached_property
+    def _targets(self) -> tuple[dict[str, Group], list[str], Shortlist]:
+        groups = {target: group for group in (self.config_groups or {}).values() for target in group.targets}
+        patterns = sorted(target for target in groups if target.startswith("re:"))
+        return groups, patterns, Shortlist(pattern[3:] for pattern in patterns)
 
 
 class CompressedTensors(QuantWeight):

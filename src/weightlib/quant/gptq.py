@@ -1,14 +1,14 @@
 """GPTQ: unsigned fields packed along the input, with a zero point and a scale for each group."""
 
 from collections.abc import Mapping
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, Literal, Self
 
 import torch
 from pydantic import StrictBool, model_validator
 
 from weightlib.checkpoint import Checkpoint
-from weightlib.checkpoint.patterns import matches
+from weightlib.checkpoint.patterns import Shortlist, matches
 from weightlib.lazy.tensor import Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule, unpack
 from weightlib.quant.codes import in_words
@@ -38,11 +38,21 @@ class GptqSettings(Settings):
         return self
 
     def for_module(self, module: str) -> Self:
-        for pattern, changes in (self.dynamic or {}).items():
+        rules, shortlist = self._rules
+        for pattern, changes in (rules[number] for number in shortlist.for_name(module)):
             origin = f"the gptq quantization_config, under dynamic.{pattern}"
-            if matches(pattern.removeprefix("+:").removeprefix("-:"), module, where=origin, mode="match"):
+            if matches(_unsigned(pattern), module, where=origin, mode="match"):
                 return self.parse({**dict(self), **(changes or {}), "dynamic": None}, origin)
         return self
+
+    @cached_property
+    def _rules(self) -> tuple[list[tuple[str, Any]], Shortlist]:
+        rules = self.dynamic or {}
+        return list(rules.items()), Shortlist(map(_unsigned, rules))
+
+
+def _unsigned(pattern: str) -> str:
+    return pattern.removeprefix("+:").removeprefix("-:")
 
 
 class Gptq(QuantWeight):
