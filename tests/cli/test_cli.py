@@ -1,4 +1,7 @@
+import contextlib
 import json
+import os
+import shlex
 import subprocess
 import sys
 
@@ -151,3 +154,30 @@ def test_logs_name_the_rank_and_only_rank_0_speaks(run, tmp_path, monkeypatch):
     assert run(f"{line} --layout fused")[0] == 2
     log = (tmp_path / "rank1.log").read_text()
     assert "[rank 1] INFO wrote dense-tp1" in log and "[rank 1] CRITICAL" in log
+
+
+needs_dev_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+
+
+@needs_dev_full
+def test_a_full_log_does_not_stop_the_command(run):
+    code, out, err = run("load model --log-file /dev/full --log-level info")
+    assert (code, "tensors" in out, "Traceback" in err, err.count("cannot log to /dev/full")) == (0, True, False, 1)
+
+
+@needs_dev_full
+@pytest.mark.parametrize(
+    ("words", "code"),
+    [("--help >/dev/full", 3), ("load --json >/dev/full", 2), ("load 2>/dev/full", 2), ("load --json >&- 2>&-", 2)],
+)
+def test_full_or_closed_streams_leave_the_exit_code_true(words, code):
+    line = f"env -u PYTHONUNBUFFERED {shlex.quote(sys.executable)} -m weightlib {words}"
+    done = subprocess.run(line, shell=True, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr, "Exception" in done.stderr) == (code, False, False)
+
+
+@needs_dev_full
+def test_a_report_that_cannot_be_written(run):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        code, _, err = run("inspect model --json")
+    assert code == 3 and "cannot write to standard output" in err

@@ -56,3 +56,12 @@ def test_bad_files_name_the_cause(path, text, message):
     path.write_text(text)
     with pytest.raises(ConfigError, match=message):
         parse(["load", "x", "--config", str(path)])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["\n  - a: 0.5\n  - b", "[a:0.5, b]", "{a: 0.5, b: 1}", "[[a, 0.5], b]", "[{a: '0.5', b: 1}]"],
+)
+def test_ways_to_list_adapters(path, text):
+    path.write_text(f"lora: {text}")
+    assert parse(["load", "x", "--config", str(path)]).options == {"lora": [("a", 0.5), ("b", 1.0)]}

@@ -3,7 +3,7 @@
 import argparse
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
@@ -48,8 +48,6 @@ def parse(argv: Sequence[str]) -> Invocation:
     flags.pop("json", None)
     layers = [_from_file(path, name) for path in flags.pop("config", [])]
     assignments = [_assignment(text) for text in flags.pop("set", [])]
-    if flags.get("lora") is not None:
-        flags["lora"] = _adapters(flags["lora"])
     for key in flags.keys() & {"model", "expert_placement", "pp_boundaries"}:
         is_bare_list = re.fullmatch(r"[\d, ]+", flags[key])
         flags[key] = parse_value(f"[{flags[key]}]" if is_bare_list else flags[key], _flag(key))
@@ -59,8 +57,8 @@ def parse(argv: Sequence[str]) -> Invocation:
         # Adapters are replaced as a whole: merging two mappings of them would apply both.
         values = merged(values, layer) | {key: layer[key] for key in layer.keys() & {"lora"}}
     _check_keys(values, _keys(command), "")
-    if isinstance(values.get("lora"), dict):
-        values["lora"] = [_weighted(*pair) for pair in values["lora"].items()]
+    if values.get("lora") is not None:
+        values["lora"] = list(_adapters(values["lora"]))
     options = {key: values.pop(key) for key in command.load_options if key in values}
     return Invocation(name, arguments, _validated(command, values), options)
 
@@ -119,19 +117,27 @@ def _flag(key: str) -> str:
     return "--" + re.sub("[_.]", "-", key)
 
 
-def _adapters(given: Sequence[str]) -> object:
-    pairs = []
-    for text in given:
-        match = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)", text)
-        pairs.append((match[1], float(match[2])) if match and not os.path.exists(text) else (text, 1.0))
-    return pairs
+def _adapters(given: object) -> Iterator[tuple[str, float]]:
+    """`PATH`, `PATH:WEIGHT`, `[PATH, WEIGHT]` or `{PATH: WEIGHT}`, alone or in a list."""
+    match given:
+        case str():
+            found = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)", given)
+            yield (found[1], float(found[2])) if found and not os.path.exists(given) else (given, 1.0)
+        case dict():
+            yield from (_weighted(*pair) for pair in given.items())
+        case [str(adapter), int(weight) | float(weight)]:
+            yield _weighted(adapter, weight)
+        case list():
+            yield from (pair for item in given for pair in _adapters(item))
+        case _:
+            raise ConfigError(f"lora: {given!r} is not an adapter. Write PATH, or PATH: WEIGHT")
 
 
 def _weighted(adapter: object, weight: object) -> tuple[str, float]:
     try:
         return str(adapter), float(str(weight))
     except ValueError:
-        raise ConfigError(f"lora: the weight of {adapter} is {weight!r}. Give a number, such as 1") from None
+        raise ConfigError(f"lora: the weight of {adapter} is {weight!r}. Write PATH: WEIGHT, as in ./a: 0.5") from None
 
 
 def _assignment(text: str) -> tuple[str, Any]:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 
 from weightlib.cli.commands import Log
+from weightlib.cli.console import tell
 from weightlib.errors import ConfigError, printable
 
 logger = logging.getLogger("weightlib")
@@ -16,6 +17,23 @@ logger = logging.getLogger("weightlib")
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
+
+
+class _LogFile(logging.FileHandler):
+    """A log that cannot be written is reported once, and does not stop the command."""
+
+    _has_failed = False
+
+    def handleError(self, record: logging.LogRecord | None) -> None:
+        if not self._has_failed:
+            self._has_failed, error = True, sys.exception()
+            tell(printable(f"warning: cannot log to {self.baseFilename}: {getattr(error, 'strerror', error)}"))
+
+    def close(self) -> None:
+        try:
+            super().close()
+        except OSError:
+            self.handleError(None)
 
 
 @contextlib.contextmanager
@@ -27,7 +45,7 @@ def logging_to(settings: Log, rank: int) -> Iterator[None]:
     if settings.file is not None:
         path = os.path.expanduser(settings.file.replace("{rank}", str(rank)))
         try:
-            handlers.append(logging.FileHandler(path, encoding="utf-8"))
+            handlers.append(_LogFile(path, encoding="utf-8", errors="backslashreplace"))
         except (OSError, ValueError) as error:
             raise ConfigError(f"cannot log to {path}: {getattr(error, 'strerror', error)}. Check the path") from None
     level = logger.level

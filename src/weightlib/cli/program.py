@@ -1,13 +1,22 @@
 """Runs a subcommand, and turns its outcome into output and an exit code."""
 
+import contextlib
 import json
-import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from weightlib.cli.arguments import parse
+from weightlib.cli.console import show, tell
 from weightlib.cli.logs import logger, logging_to
-from weightlib.errors import ReadError, WeightlibError, WriteError, printable, public_kind
+from weightlib.errors import (
+    ConfigError,
+    ReadError,
+    WeightlibError,
+    WriteError,
+    at_resource_limits,
+    printable,
+    public_kind,
+)
 from weightlib.ranks import process_rank
 
 CHECK_FAILED, BAD_INPUT, IO_FAILED, INTERRUPTED = 1, 2, 3, 130
@@ -17,32 +26,36 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     as_json = "--json" in argv
     try:
-        invocation = parse(argv)
-        rank = process_rank(getattr(invocation.settings, "rank", None))
-        with logging_to(invocation.settings.log, rank):
-            from weightlib.cli.reports import run
-
-            logger.info("running %s", invocation.name)
-            report = run(invocation, quiet=rank != 0)
+        return _run(argv, as_json)
     except WeightlibError as error:
-        print(f"weightlib: error: {error}", file=sys.stderr)
+        tell(f"error: {error}")
         if as_json:
-            _show([json.dumps({"error": public_kind(error), "problems": error.problems})])
+            with contextlib.suppress(WriteError):
+                show([json.dumps({"error": public_kind(error), "problems": error.problems})])
         return IO_FAILED if isinstance(error, ReadError | WriteError) else BAD_INPUT
     except KeyboardInterrupt:
-        print("weightlib: interrupted", file=sys.stderr)
+        tell("interrupted")
         return INTERRUPTED
-    _show([json.dumps(report.data, default=str)] if as_json else map(printable, report.lines))
-    return 0 if report.passed else CHECK_FAILED
+    finally:
+        tell()
 
 
-def _show(lines: Iterable[str]) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    text = "".join(f"{line}\n" for line in lines).encode(encoding, "backslashreplace").decode(encoding)
+def _run(argv: Sequence[str], as_json: bool) -> int:
     try:
-        # One write, so that the reports of several ranks do not interleave.
-        sys.stdout.write(text)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # As after `| head`. Python would otherwise complain when it flushes on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        with at_resource_limits():
+            invocation = parse(argv)
+            rank = process_rank(getattr(invocation.settings, "rank", None))
+            with logging_to(invocation.settings.log, rank):
+                from weightlib.cli.reports import run
+
+                logger.info("running %s", invocation.name)
+                report = run(invocation, quiet=rank != 0)
+    except OSError as error:
+        raise ReadError(f"the system refused an operation: {error}. Put that right, and run again") from error
+    except UnicodeError as error:
+        raise ConfigError(f"an argument or a name is not valid Unicode ({error}). Correct or rename it") from error
+    except SystemExit:
+        show([])  # What --help has printed is still in the buffer.
+        raise
+    show([json.dumps(report.data, default=str)] if as_json else map(printable, report.lines))
+    return 0 if report.passed else CHECK_FAILED

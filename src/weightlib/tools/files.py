@@ -11,14 +11,15 @@ from typing import BinaryIO
 
 import torch
 
-from weightlib.errors import WriteError
+from weightlib.errors import WriteError, at_resource_limits
 from weightlib.runtime.memory import bytes_of
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:
-        yield
+        with at_resource_limits():
+            yield
     except OSError as error:
         raise WriteError(
             f"cannot write {path}: {error.strerror or error}. Put that right and run the same command again"

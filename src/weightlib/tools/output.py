@@ -35,7 +35,7 @@ class OutputFolder:
             raise ConfigError("the output must be a local folder: write there, then copy or publish it")
         self.path = Path(os.path.expanduser(path))
         # As it will read back: JSON has no tuples, and only strings as keys.
-        self._job = Job.model_validate_json(job.model_dump_json())
+        self._job = Job.model_validate(job.model_dump(mode="json"))
         self._digest = self._job.digest
         self._filenames = filenames
         self._work = self.path / WORK

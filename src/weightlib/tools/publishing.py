@@ -59,7 +59,7 @@ def publish(
     from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
     from huggingface_hub import utils as hub_utils
 
-    files = _files(Path(folder).expanduser())
+    files = _files(Path(os.path.expanduser(folder)))
     if not branch.strip():
         raise ConfigError("branch is empty: give a name, such as main")
     api = HfApi()
@@ -103,7 +103,7 @@ def publish(
 
 def _files(folder: Path) -> dict[str, Path]:
     """Everything but hidden files, from a folder that can be loaded."""
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise ConfigError(f"{folder} is not a local folder: pass the folder that holds the model")
     opened = open_any(folder, None)
     if opened.checkpoint is None and opened.folder is not None:

@@ -159,7 +159,10 @@ class LocalFolder(Folder):
 
 def no_such_path(source: str) -> str:
     """The message for a mistyped path, with the nearest name at the first part that does not exist."""
-    parent, missing = os.path.split(os.path.abspath(os.path.expanduser(source)))
+    try:
+        parent, missing = os.path.split(os.path.abspath(os.path.expanduser(source)))
+    except FileNotFoundError:
+        return f"the local path {source} does not exist: the working directory has been removed. Change to another"
     while missing and not os.path.lexists(parent):
         parent, missing = os.path.split(parent)
     try:
