@@ -1,0 +1,64 @@
+"""What is checked of every type, and the verdicts."""
+
+import warnings
+from typing import NamedTuple
+
+import torch
+import transformers
+
+import weightlib as wl
+from tests.lora.adapters import assert_close
+from tests.support.tiny import assert_same
+from tests.zoo.building import NoReference, TinyModel
+from tests.zoo.catalog import STRICT
+from tests.zoo.sharding import assert_cut
+
+YES, REFUSED, WRONG, NO_REFERENCE = "yes", "refused", "WRONG", "n/a"
+
+
+def assert_loads_whole(model):
+    """Declaring a family takes nothing from a load that cuts nothing."""
+    assert_same(wl.load(model.folder), model.stored)
+    source = wl.open_checkpoint(model.folder)
+    if source.config.text_model_type not in STRICT:
+        extra = ("extra.weight", "model.layers.0.extra", "model.layers.0.self_attn.rotary_emb.inv_freq", "mtp.0.weight")
+        tensors = model.stored | {name: torch.ones(3) for name in extra}
+        assert_same(wl.load(wl.open_checkpoint(tensors, config=model.config)), tensors)
+
+
+def assert_fills_module(model):
+    module = model.untrained()
+    wl.load_into(module, model.folder)
+    assert_same(module.state_dict(), model.pretrained().state_dict())
+
+
+def assert_merges_lora(model):
+    adapter, merged = model.adapted
+    assert_close(wl.load(model.folder, lora=adapter), merged)
+
+
+CHECKS = {"whole": assert_loads_whole, "cut": assert_cut, "load_into": assert_fills_module, "lora": assert_merges_lora}
+
+
+class Verdict(NamedTuple):
+    word: str
+    reason: str = ""
+
+
+def judge(name, checks):
+    """A verdict for each of `checks`. Any failure but weightlib's own refusal counts as wrong."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model, verdicts = TinyModel(name), {}
+    for check in checks:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                CHECKS[check](model)
+            verdicts[check] = Verdict(YES)
+        except wl.WeightlibError as error:
+            verdicts[check] = Verdict(REFUSED, str(error))
+        except NoReference as error:
+            verdicts[check] = Verdict(NO_REFERENCE, str(error))
+        except Exception as error:
+            verdicts[check] = Verdict(WRONG, repr(error))
+    return verdicts

@@ -1,0 +1,67 @@
+"""The table of supported models in the docs, and the counts in the README."""
+
+import re
+from importlib.metadata import version
+from pathlib import Path
+
+from tests.zoo.catalog import IN_VLLM, NOT_BUILT, TYPES
+from tests.zoo.checks import CHECKS, NO_REFERENCE, YES
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+README = Path(__file__).parents[2] / "README.md"
+
+_INTRODUCTION = """\
+# Supported models
+
+`make test-models` writes this page. It builds a tiny random model of each causal-LM and image-text-to-text type in
+transformers {version}, and runs the checks below on it. [Layouts and families](families.md) gives the tensors' names.
+
+{counts}
+
+| Column | "yes" means |
+|---|---|
+| Whole | A load that cuts nothing returns exactly the stored tensors |
+| Cut | At TP 2, at PP 2 and, with experts, at EP 2, the shares reassemble into the stored tensors, both layouts hold \
+the same elements, and each rank passes the independence test |
+| `load_into` | The module equals that of `from_pretrained`, bit for bit |
+| LoRA | An all-linear adapter merges to within 1e-5 of PEFT's merge |
+
+"refused" is an error that names the cause. "n/a" means that transformers or PEFT could not produce the reference.
+
+The independence test zeroes the other rank's input columns of every row-parallel weight, and takes transformers'
+logits. It then scrambles the rest of that rank's share, and the logits must not move.
+
+No tiny model is built of {not_built}.
+
+| `model_type` | vLLM serves it | Whole | Cut | `load_into` | LoRA |
+|---|---|---|---|---|---|
+"""
+_COUNTS = re.compile(r"Of \d+ model types in transformers, .*?\.$", re.DOTALL | re.MULTILINE)
+
+
+def counts(rows):
+    """`rows` has each check's word, by type."""
+
+    def passing(check, names=TYPES):
+        return sum(rows[name][check] == YES for name in names)
+
+    adaptable = sum(rows[name]["lora"] != NO_REFERENCE for name in TYPES)
+    return (
+        f"Of {len(TYPES)} model types in transformers, weightlib cuts {passing('cut')}, among them "
+        f"{passing('cut', IN_VLLM)} of the {len(IN_VLLM)} that vLLM serves;\nit fills a module for "
+        f"{passing('load_into')}, and merges a LoRA for {passing('lora')} of the {adaptable} that PEFT can adapt."
+    )
+
+
+def write(rows):
+    not_built = ", ".join(f"`{name}`" for name in NOT_BUILT)
+    page = _INTRODUCTION.format(version=version("transformers"), counts=counts(rows), not_built=not_built)
+    for name, row in rows.items():
+        page += f"| `{name}` | {'yes' if name in IN_VLLM else ''} | {' | '.join(row.values())} |\n"
+    PAGE.write_text(page)
+    README.write_text(_COUNTS.sub(counts(rows), README.read_text()))
+
+
+def read():
+    rows = re.findall(r"^\| `(\S+)` \| \w* \| (.*) \|$", PAGE.read_text(), re.MULTILINE)
+    return {name: dict(zip(CHECKS, cells.split(" | "), strict=True)) for name, cells in rows}
