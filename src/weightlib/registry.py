@@ -1,13 +1,14 @@
-"""The one registry of families, formats, adapters and sources. Defining a subclass registers it."""
+"""The one registry of every kind of plugin. Defining a subclass registers it."""
 
 import importlib
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import EntryPoint, distributions, entry_points
 from typing import Any, TypeVar
 
-from weightlib.errors import DeclarationError
+from weightlib.errors import DeclarationError, WeightlibError
 
 GROUP = "weightlib.plugins"
 _BUILT_IN_PACKAGES = ("weightlib.models", "weightlib.quant", "weightlib.lora")
@@ -47,6 +48,34 @@ def most_specific(matches: Sequence[Class], subject: str) -> Class:
         names = " and ".join(f"{found.__module__}.{found.__qualname__}" for found in finalists)
         raise DeclarationError(f"{names} both claim {subject}: narrow one, or make it a subclass of the other")
     return finalists[0]
+
+
+def claimants(classes: Iterable[Class], question: str, *arguments: object) -> list[Class]:
+    """Those of `classes` whose method of this name says yes. Every load asks them all, so a fault names its class."""
+    found = []
+    for kind in classes:
+        try:
+            if getattr(kind, question)(*arguments):
+                found.append(kind)
+        except Exception:
+            with blaming(kind, f"in {question}"):
+                raise
+    return found
+
+
+@contextmanager
+def blaming(kind: type, doing: str, error: type[WeightlibError] = DeclarationError) -> Iterator[None]:
+    """Name the plugin whose code raises in the block."""
+    try:
+        yield
+    except (WeightlibError, MemoryError, RecursionError):
+        raise
+    except Exception as cause:
+        if kind.__module__.partition(".")[0] == "weightlib":
+            raise
+        raise error(
+            f"the plugin {kind.__module__}.{kind.__qualname__} failed {doing}: {cause!r:.300}. Fix or uninstall it"
+        ) from cause
 
 
 @cache

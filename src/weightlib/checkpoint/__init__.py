@@ -3,6 +3,7 @@
 from weightlib.checkpoint.checkpoint import Checkpoint as Checkpoint
 from weightlib.checkpoint.config import ConfigSource as ConfigSource
 from weightlib.checkpoint.config import ModelConfig as ModelConfig
+from weightlib.checkpoint.containers.container import Container
 from weightlib.checkpoint.discovery import Presharded as Presharded
 from weightlib.checkpoint.jsonfile import decode_text as decode_text
 from weightlib.checkpoint.jsonfile import parse_json as parse_json
@@ -15,5 +16,5 @@ from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.locating import open_folder as open_folder
 from weightlib.lazy.storage import Handle, Storage, StoredTensor
 
-# What a plugin that adds a source needs. The other names above are for weightlib's own use.
-__all__ = ["Folder", "Handle", "Source", "Storage", "StoredTensor"]
+# What a plugin that adds a source or a file format needs. The other names above are for weightlib's own use.
+__all__ = ["Container", "Folder", "Handle", "Source", "Storage", "StoredTensor"]

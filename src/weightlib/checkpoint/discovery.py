@@ -7,15 +7,16 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 from weightlib.checkpoint import limits
+from weightlib.checkpoint.containers.container import Container
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.local import LocalFolder
 from weightlib.errors import CheckpointError, did_you_mean, printable
+from weightlib.registry import most_specific, registered
 
 _log = logging.getLogger(__name__)
 
 _FORMATS = ((".safetensors",), (".bin", ".pt", ".pth", ".ckpt"))  # In order of preference.
 INDEX_SUFFIX = ".index.json"
-WEIGHTS_SUFFIXES = tuple(suffix for suffixes in _FORMATS for suffix in suffixes)
 ADAPTER = "adapter_model"
 #: The manifests that weightlib's writers leave. The last is there from before the first file until after the others.
 SHARDS, CHECKSUMS, INCOMPLETE = "weightlib-shards.json", "weightlib-checksums.json", "weightlib-incomplete.json"
@@ -59,8 +60,16 @@ class FileSet(NamedTuple):
     weight_map: dict[str, str] | None = None
 
 
+def weights_suffixes() -> tuple[str, ...]:
+    """How the names of weights files end, in every registered format."""
+    formats = (*_FORMATS, *(kind.suffixes for kind in registered(Container)))
+    return tuple(dict.fromkeys(suffix for suffixes in formats for suffix in suffixes))
+
+
 def select_file(folder: Folder, filename: str) -> FileSet:
     """The weights of a source that names one file or index."""
+    if kinds := [kind for kind in registered(Container) if filename.endswith(kind.suffixes)]:
+        return FileSet(_in_natural_order(most_specific(kinds, filename).select(folder, filename)))
     return _read_index(folder, filename) if filename.endswith(".json") else FileSet([filename])
 
 
@@ -75,6 +84,7 @@ def select_model(folder: Folder) -> FileSet | Presharded:
         )
     has_adapter = any(name.startswith(ADAPTER) for name in present)
     chosen = _select(folder, [n for n in present if not _NOT_WEIGHTS.match(n) and not n.startswith(ADAPTER)])
+    chosen = chosen or _select_other_format(folder)
     if chosen is None:
         is_adapter = has_adapter or "adapter_config.json" in present
         raise IsAdapter.at(folder.name) if is_adapter else _no_weights(folder, present)
@@ -110,6 +120,15 @@ def _select(folder: Folder, names: list[str]) -> FileSet | None:
         orphaned_indexes += indexes
     # Reading it reports its shards as missing.
     return _read_index(folder, min(orphaned_indexes)) if orphaned_indexes else None
+
+
+def _select_other_format(folder: Folder) -> FileSet | None:
+    # A subclass of a format finds the same files, so sets are compared, not classes.
+    found = {tuple(_in_natural_order(kind.select(folder, None))) for kind in registered(Container)}
+    sets = sorted(list(files) for files in found if files)
+    if len(sets) > 1:
+        raise _rivals(folder, list(map(_label, sets)))
+    return _select_among(folder, sets[0], []) if sets else None
 
 
 def _is_copy(name: str, usual: list[str]) -> bool:
@@ -217,7 +236,7 @@ def _in_natural_order(names: Iterable[str]) -> list[str]:
 def _no_weights(folder: Folder, present: Collection[str]) -> CheckpointError:
     found = ", ".join(sorted(present)[:8]) + (", ..." if len(present) > 8 else "")
     remedy = "Pass the folder or file that holds them"
-    if isinstance(folder, LocalFolder) and (inside := folder.weights_below(WEIGHTS_SUFFIXES)):
+    if isinstance(folder, LocalFolder) and (inside := folder.weights_below(weights_suffixes())):
         remedy = f"Pass the folder that holds them, such as {inside}"
     elif any(name.endswith(".gguf") for name in present):
         remedy = "weightlib does not read GGUF, so use the model's safetensors release"
@@ -226,6 +245,6 @@ def _no_weights(folder: Folder, present: Collection[str]) -> CheckpointError:
     elif any(name.endswith((".incomplete", ".part", ".crdownload", ".aria2")) for name in present):
         remedy = "Finish the download"
     return CheckpointError(
-        f"{folder.name} has no weights ({', '.join(WEIGHTS_SUFFIXES)}): it holds {found or 'no files'}"
+        f"{folder.name} has no weights ({', '.join(weights_suffixes())}): it holds {found or 'no files'}"
         f"{did_you_mean('model.safetensors', present)}. {remedy}"
     )

@@ -10,13 +10,14 @@ import torch
 from weightlib.checkpoint import discovery
 from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.checkpoint.config import ConfigSource, ModelConfig, from_meta_params, to_model_config
-from weightlib.checkpoint.containers.headers import Header, read_headers
+from weightlib.checkpoint.containers.headers import Header, SafetensorsContainer, TorchContainer, read_headers
 from weightlib.checkpoint.discovery import FileSet, Presharded
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.locating import open_folder
 from weightlib.checkpoint.wrappers import without_wrappers
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
 from weightlib.lazy.storage import Pieces, StoredTensor
+from weightlib.registry import blaming
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[str, torch.Tensor]
 
@@ -48,7 +49,7 @@ def open_source(source: Source, revision: str | None, config: ModelConfig | None
     checkpoint = _from_files(folder, filename, chosen)
     if any(name.startswith(discovery.ADAPTER) for name in checkpoint.filenames):
         raise discovery.IsAdapter.at(checkpoint.name)
-    return dataclasses.replace(checkpoint, config=config or _read_config(checkpoint))
+    return dataclasses.replace(checkpoint, config=config or checkpoint.config or _read_config(checkpoint))
 
 
 def open_adapter_files(source: Source, revision: str | None = None) -> Checkpoint:
@@ -126,7 +127,15 @@ def _from_files(folder: Folder, filename: str | None, chosen: FileSet) -> Checkp
         else:
             tensors[key] = copies[key][0]._replace(storage=Pieces(tuple(copies[key])))
     files = tuple(header.file for header in headers.values())
-    return _finish(Checkpoint(name, tensors, None, files, folder, tuple(headers)))
+    checkpoint = Checkpoint(name, tensors, None, files, folder, tuple(headers))
+    opened = [header.container for header in headers.values()]
+    if len(kinds := set(map(type, opened))) == 1:
+        kind = kinds.pop()
+        with blaming(kind, f"reading {name}", CheckpointError):
+            checkpoint = kind.assemble(checkpoint, opened)
+    elif odd := next((one for one in opened if not isinstance(one, SafetensorsContainer | TorchContainer)), None):
+        raise CheckpointError(f"{odd.file.name} is not in the format of the other files of {name}. Download them again")
+    return _finish(checkpoint)
 
 
 def _check_index(

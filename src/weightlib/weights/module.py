@@ -9,7 +9,7 @@ from weightlib.checkpoint import Source
 from weightlib.errors import DeclarationError
 from weightlib.lazy.tensor import Lazy
 from weightlib.options import LoadConfig
-from weightlib.registry import Registered, most_specific, registered
+from weightlib.registry import Registered, claimants, most_specific, registered
 from weightlib.weights.contents import Packed, Plain
 from weightlib.weights.declaration import Declaration
 from weightlib.weights.stored import StoredModule
@@ -199,7 +199,7 @@ def check_not_overridden(weight: WeightModule, called: WeightModule | None) -> N
 
 
 def _wrap(leaf: Leaf, quant: object, variants: Sequence[type[Variant]]) -> Leaf:
-    matches = [variant for variant in variants if variant.support(quant, leaf) and variant._can_wrap(leaf)]
+    matches = [variant for variant in claimants(variants, "support", quant, leaf) if variant._can_wrap(leaf)]
     if matches:
         return most_specific(matches, leaf.name)(leaf, quant)
     if isinstance(quant, Selector):

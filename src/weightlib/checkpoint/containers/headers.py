@@ -1,38 +1,68 @@
 """Reads the headers of weights files, whichever format each turns out to be."""
 
+import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
 from weightlib.checkpoint import limits
 from weightlib.checkpoint.containers import safetensors_file, torch_file
+from weightlib.checkpoint.containers.container import Container
 from weightlib.checkpoint.damage import describe_impostor, within_memory
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.local import LocalFolder
 from weightlib.errors import MOST_PROBLEMS, CheckpointError, Problems, WeightlibError
 from weightlib.lazy.storage import Storage, StoredTensor, read_bytes
+from weightlib.registry import blaming, claimants, most_specific, registered
 from weightlib.threads import map_in_pool
 
 _THREADS = 8
 _FIRST_READ = 4096
 
 
+class SafetensorsContainer(Container):
+    def tensors(self) -> Iterable[StoredTensor]:
+        return safetensors_file.read_header(self.file, self.handle, self.start).values()
+
+
+class TorchContainer(Container):
+    def tensors(self) -> Iterable[StoredTensor]:
+        return torch_file.read_header(self.file, self.handle, self.start).values()
+
+
 class Header(NamedTuple):
     file: Storage
     tensors: dict[str, StoredTensor]
+    container: Container
 
 
 def read_header(file: Storage, folder: Folder | None = None) -> dict[str, StoredTensor]:
-    """The tensors in one file. Its first bytes decide the format, since suffixes lie."""
+    """The tensors in one file."""
+    return _open_header(file, folder, os.path.basename(file.name)).tensors
+
+
+def _open_header(file: Storage, folder: Folder | None, filename: str) -> Header:
     with closing(folder.open_header(file) if folder else file.open()) as handle:
         start = read_bytes(handle, 0, min(file.size, _FIRST_READ))
         if impostor := describe_impostor(start):
             raise CheckpointError(f"{file.name} {impostor}")
-        reader = torch_file if torch_file.is_torch_file(start) else safetensors_file
-        with within_memory(file.name):
-            tensors: dict[str, StoredTensor] = reader.read_header(file, handle, start)
-        return tensors
+        kind = _container_for(filename, start)
+        with blaming(kind, f"reading {file.name}", CheckpointError), within_memory(file.name):
+            container = kind(file, handle, start, folder)
+            listed = list(container.tensors())
+            tensors = {tensor.name: tensor for tensor in listed}
+    if len(tensors) < len(listed):
+        repeated = next(tensor.name for tensor in listed if tensors[tensor.name] is not tensor)
+        raise CheckpointError(f"{file.name} lists {repeated!r} twice. Download it again, or save it again")
+    return Header(file, tensors, container)
+
+
+def _container_for(filename: str, start: bytes) -> type[Container]:
+    """Between the two usual formats the first bytes decide, since their suffixes lie."""
+    if claims := claimants(registered(Container), "claims", filename, start):
+        return most_specific(claims, filename)
+    return TorchContainer if torch_file.is_torch_file(start) else SafetensorsContainer
 
 
 def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
@@ -44,8 +74,7 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
         if faults >= MOST_PROBLEMS:
             return None
         try:
-            file = folder.file(filename)
-            header = Header(file, read_header(file, folder))
+            header = _open_header(folder.file(filename), folder, filename)
         except WeightlibError as error:
             faults += 1
             return error

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from huggingface_hub import HfApi, ResolvedRevision, constants, errors, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id  # type: ignore[attr-defined]
 
-from weightlib.checkpoint.discovery import INDEX_SUFFIX, WEIGHTS_SUFFIXES
+from weightlib.checkpoint.discovery import INDEX_SUFFIX, weights_suffixes
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.hub_cache import COMMIT, Listed, NotedHandle, RepoCache
 from weightlib.checkpoint.places.hub_file import OFFLINE, HubFile, explain_failure
@@ -196,7 +196,7 @@ class HubFolder(Folder):
 
 
 def _describes_weights(filename: str) -> bool:
-    return filename.endswith((*WEIGHTS_SUFFIXES, INDEX_SUFFIX))
+    return filename.endswith((*weights_suffixes(), INDEX_SUFFIX))
 
 
 def _why_cut_off() -> str:

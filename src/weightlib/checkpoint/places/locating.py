@@ -4,11 +4,11 @@ import os
 import re
 from urllib.parse import unquote
 
-from weightlib.checkpoint.discovery import WEIGHTS_SUFFIXES
+from weightlib.checkpoint.discovery import weights_suffixes
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.local import LocalFolder, no_such_path
 from weightlib.errors import CheckpointError, did_you_mean
-from weightlib.registry import most_specific, registered
+from weightlib.registry import claimants, most_specific, registered
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _HUB_MODEL_URL = re.compile(r"hf://(?!datasets/|spaces/|buckets/)")
@@ -28,7 +28,7 @@ def open_folder(source: str | os.PathLike[str], revision: str | None = None) -> 
 
 def _kind(source: str, revision: str | None) -> type[Folder]:
     # A subclass that only inherits `claims` is no rival to its parent.
-    if claims := [kind for kind in registered(Folder) if "claims" in vars(kind) and kind.claims(source)]:
+    if claims := claimants((kind for kind in registered(Folder) if "claims" in vars(kind)), "claims", source):
         return most_specific(claims, "the same source")
     # Each is imported only when needed, since their libraries are slow to import.
     hub_id = _is_hub_id(source) and (revision is not None or not _is_near_local_path(source))
@@ -56,7 +56,7 @@ def _path_of_file_url(url: str) -> str:
 
 
 def _is_hub_id(source: str) -> bool:
-    return _HUB_ID.fullmatch(source) is not None and not source.endswith((*WEIGHTS_SUFFIXES, ".json"))
+    return _HUB_ID.fullmatch(source) is not None and not source.endswith((*weights_suffixes(), ".json"))
 
 
 def _is_near_local_path(source: str) -> bool:

@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from fsspec.asyn import sync
 
-from weightlib.checkpoint.discovery import INDEX_SUFFIX, SHARDS, WEIGHTS_SUFFIXES
+from weightlib.checkpoint.discovery import INDEX_SUFFIX, SHARDS, weights_suffixes
 from weightlib.checkpoint.places.backend import Backend, connect
 from weightlib.checkpoint.places.folder import Denied, Folder
 from weightlib.checkpoint.places.ranges import TIMEOUT, Filler, RangedFile, range_header
@@ -45,7 +45,7 @@ class WebFolder(Folder):
         except ValueError:
             raise CheckpointError(f"{redact(source)} is not a valid URL. Correct it") from None
         parent, _, last = parts.path.rpartition("/")
-        if last.endswith((*WEIGHTS_SUFFIXES, ".json")):
+        if last.endswith((*weights_suffixes(), ".json")):
             return cls(backend, parts._replace(path=parent).geturl()), unquote(last)
         return cls(backend, parts.geturl()), None
 
