@@ -12,6 +12,10 @@ __version__ = "0.1.0"
 if TYPE_CHECKING or "torch" in sys.modules:
     with collector_paused():
         from weightlib._api import *  # noqa: F403
+        from weightlib.registry import load_built_ins as _load_built_ins
+
+        # Now rather than in the first load, and last, since they import the public names as any plugin does.
+        _load_built_ins()
 
 
 def __getattr__(name: str) -> Any:

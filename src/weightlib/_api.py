@@ -26,7 +26,6 @@ from weightlib.lora.variant import LoraWeight
 from weightlib.options import LoadConfig
 from weightlib.planner.outputs import PackedModule
 from weightlib.planner.share import Share
-from weightlib.registry import load_built_ins
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import CompositeWeight, WeightModule
@@ -71,7 +70,6 @@ __all__ = [
     "plan",
 ]
 
-# Now rather than in the first load, where they would add a third to the time of a small share.
-load_built_ins()
+# Now rather than in the first load.
 LoadConfig.model_rebuild()
 ModelConfig.model_rebuild()

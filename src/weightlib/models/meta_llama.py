@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from functools import cached_property
 
-from weightlib.checkpoint import ModelConfig
-from weightlib.models.decoder import Decoder
+from weightlib import ModelConfig
+from weightlib.models import Decoder
 from weightlib.splits import Fused, Heads, Reordered, Run, Selection, Vocab
 
 
