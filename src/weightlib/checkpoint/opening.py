@@ -129,8 +129,8 @@ def _from_files(folder: Folder, filename: str | None, chosen: FileSet) -> Checkp
     files = tuple(header.file for header in headers.values())
     checkpoint = Checkpoint(name, tensors, None, files, folder, tuple(headers))
     opened = [header.container for header in headers.values()]
-    if len(kinds := set(map(type, opened))) == 1:
-        kind = kinds.pop()
+    if len(set(map(type, opened))) == 1:
+        kind = type(opened[0])
         with blaming(kind, f"reading {name}", CheckpointError):
             checkpoint = kind.assemble(checkpoint, opened)
     elif odd := next((one for one in opened if not isinstance(one, SafetensorsContainer | TorchContainer)), None):

@@ -38,7 +38,7 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> RankPlan:
     copies: dict[str, str] = {}
     tensors: dict[str, StoredTensor] = {}
     share: dict[str, Any] = {"experts": {}}
-    for filename, (file, stored) in headers.items():
+    for filename, (file, stored, _) in headers.items():
         record = RankRecord.read(folder, file)
         if (record.job, record.ranks) != (manifest.job.digest, chosen[filename]):
             raise CheckpointError(
