@@ -1,3 +1,4 @@
+import gc
 import sys
 import textwrap
 import types
@@ -8,6 +9,7 @@ import torch
 import weightlib as wl
 from tests.support import tiny
 from weightlib.lazy.geometry import IN, OUT, Along
+from weightlib.models import Decoder
 from weightlib.quant.gptq import Gptq
 from weightlib.registry import load_plugins
 from weightlib.splits import Dim, Even
@@ -186,3 +188,32 @@ def test_a_format_that_needs_settings_says_so():
 def test_a_mistaken_declaration_is_a_weightlib_error(mistake):
     with pytest.raises((wl.DeclarationError, wl.ConfigError)):
         mistake()
+
+
+def define_family(model_type):
+    class Mine(Decoder):
+        model_types = (model_type,)
+
+
+def test_a_family_outlives_its_function_and_a_rerun_replaces_it():
+    def opened(model_type):
+        config = tiny.llama_config(model_type=model_type)
+        return wl.open_checkpoint(tiny.llama_tensors(config), config=config)
+
+    for _ in range(2):
+        define_family("mine")
+        assert wl.plan(opened("mine"), tp_size=2).share.heads == range(2)
+    gc.collect()
+    assert wl.plan(opened("mine"), tp_size=2).share.heads == range(2)
+    define_family("renamed")
+    with pytest.raises(wl.DeclarationError, match="no known family"):
+        wl.plan(opened("mine"), tp_size=2)
+
+
+def test_the_loader_wraps_a_familys_groups_through_create(monkeypatch):
+    groups, create = [], wl.WeightModule.create
+    spy = staticmethod(lambda info, quant=None: groups.append(type(info)) or create(info, quant))
+    monkeypatch.setattr(wl.WeightModule, "create", spy)
+    config = tiny.llama_config()
+    assert wl.plan(wl.open_checkpoint(tiny.llama_tensors(config), config=config), quantize="int8_channel").quant
+    assert groups == [wl.CompositeWeight] * (2 + config["num_hidden_layers"])

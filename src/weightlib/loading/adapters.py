@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing_extensions import Unpack
 
 from weightlib.checkpoint import Source
-from weightlib.errors import ConfigError, Problems
+from weightlib.errors import ConfigError, Problems, at_resource_limits
 from weightlib.keywords import LoadOptions
 from weightlib.loading.group import lone_executor
 from weightlib.loading.lora_share import LoraShare, load_share
@@ -16,6 +16,7 @@ from weightlib.planner.resolving import resolve_whole
 from weightlib.planner.unmerged import UnmergedPlan, open_unmerged
 
 
+@at_resource_limits()
 def load_lora(
     source: Source,
     adapters: Mapping[str, Source | Adapter] | Sequence[str],

@@ -86,10 +86,11 @@ def remembered(stored: StoredTensor, original: torch.Tensor | None = None, *, ho
 
 def originals_of(source: object, prefix: str = "") -> dict[str, torch.Tensor]:
     """The caller's own tensor objects, which outlive the detached ones of a checkpoint, by their cleaned names."""
+    given: Mapping[str, object] = source if isinstance(source, Mapping) else {}
     if isinstance(source, Checkpoint):
-        return {name: t.storage for name, t in source.tensors.items() if isinstance(t.storage, torch.Tensor)}
-    items = source.items() if isinstance(source, Mapping) else ()
-    return {clean_name(clean_name(name).removeprefix(prefix)): tensor for name, tensor in items}
+        given = {name: tensor.storage for name, tensor in source.tensors.items()}
+    tensors = ((name, tensor) for name, tensor in given.items() if isinstance(tensor, torch.Tensor))
+    return {clean_name(clean_name(name).removeprefix(prefix)): tensor for name, tensor in tensors}
 
 
 def gone(stored: StoredTensor) -> StoredTensor:

@@ -9,6 +9,7 @@ import torch
 
 from weightlib.errors import ReadError
 from weightlib.lazy.storage import Handle, Storage
+from weightlib.loading.pickling import picklable
 
 _ROW = 1024
 #: Small enough for a CPU's cache, and for a device's scratch.
@@ -40,7 +41,7 @@ class BorrowedTensor(Storage):
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_tensor": None}
+        return vars(self) | {"_tensor": None, "_held": picklable(self._held)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _tensor=None if state["_held"] is None else weakref.ref(state["_held"]))

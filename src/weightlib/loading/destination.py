@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from weightlib.errors import ConfigError, StaleWeightsError, WeightlibError, stale_note
+from weightlib.errors import ConfigError, StaleWeightsError, WeightlibError, at_resource_limits, stale_note
 from weightlib.lazy.sources import sources, unaliased
 from weightlib.lazy.storage import Storage
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.loading.locks import locked
+from weightlib.loading.pickling import picklable
 from weightlib.runtime.executor import Executor
 
 #: A part of a tensor: its corner and its sizes.
@@ -51,7 +52,8 @@ class Destination:
             written: set[str] = set()
             self._written = written
             try:
-                yield
+                with at_resource_limits():
+                    yield
             except BaseException as error:
                 if not written:
                     raise
@@ -89,7 +91,9 @@ class Destination:
         self.stale.setdefault(name, set()).add(region)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"tensors": self.tensors, "stale": self.stale, "_wrappers": self._wrappers, "_written": None}
+        once = {id(tensor): picklable(tensor) for tensor in self.tensors.values()}
+        tensors = {name: once[id(tensor)] for name, tensor in self.tensors.items()}
+        return {"tensors": tensors, "stale": self.stale, "_wrappers": self._wrappers, "_written": None}
 
     @cached_property
     def _lock_keys(self) -> frozenset[Hashable]:

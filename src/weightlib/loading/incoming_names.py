@@ -68,14 +68,14 @@ class IncomingNames:
         self._spellings, self._base = spellings, spellings.base
         self._is_left_out, self._is_spare = any_of(ignore), any_of(spellings.ignored)
         #: What the trainer's own module puts before every name.
-        self.prefix = self._base.dropped_prefix
+        self.prefix = ""
         self._seen: set[str] = set()
         self._tied_checksums: dict[str, bytes] = {}
 
     def accept(self, given: Checkpoint) -> dict[str, StoredTensor]:
         """The given tensors under the base's names, checked against its headers."""
         wanted = {name: tensor for name, tensor in given.tensors.items() if not self._is_left_out(name)}
-        if not self.prefix and not self._seen:
+        if not self._seen:
             self.prefix = self._common_prefix(wanted)
         accepted = {}
         problems = Problems()
@@ -91,14 +91,15 @@ class IncomingNames:
 
     def _common_prefix(self, given: Mapping[str, object]) -> str:
         """As in a first load: what precedes the model's root in every name, unless the base has such a module."""
-        roots = [f".{root}" for root in self._spellings.roots if root]
-        unknown = (name for name in given if not self._spellings.knows(name) and not self._is_spare(name))
-        for name, root in ((name, root) for name in unknown for root in roots if root in name):
-            outer = name[: name.index(root) + 1]
-            if self._spellings.knows(name.removeprefix(outer)) and all(other.startswith(outer) for other in given):
-                is_own_module = any(own.startswith(outer) for own in self._base) and f".{outer}" not in roots
-                return "" if is_own_module else outer
-        return ""
+        spellings, roots = self._spellings, tuple(filter(None, self._spellings.roots))
+        for name in (name for name in given if not spellings.knows(name) and not self._is_spare(name)):
+            for outer in _prefixes(name):
+                inner = clean_name(name.removeprefix(outer))
+                if inner.startswith(roots) and spellings.knows(inner) and all(n.startswith(outer) for n in given):
+                    is_own_module = outer not in roots and any(own.startswith(outer) for own in self._base)
+                    return "" if is_own_module else outer
+        usual = self._base.dropped_prefix
+        return usual if all(name.startswith(usual) and not spellings.knows(name) for name in given) else ""
 
     def _translated(self, tensor: StoredTensor, source: str) -> Iterator[StoredTensor]:
         spellings, name = self._spellings, tensor.name
@@ -116,8 +117,7 @@ class IncomingNames:
             raise self._unknown(tensor.name)
 
     def _unknown(self, name: str) -> CheckpointError:
-        ends = (n + 1 for n, character in enumerate(name) if character == ".")
-        prefix = next((name[:end] for end in ends if name[end:] in self._base.tensors), None)
+        prefix = next((outer for outer in _prefixes(name) if name.removeprefix(outer) in self._base.tensors), None)
         hint = f" (it is one without the prefix {prefix!r})" if prefix else did_you_mean(name, self._base.tensors)
         return CheckpointError(
             f"{name} is not a tensor of the loaded model{hint}: use the names of its checkpoint, or list it in ignore="
@@ -146,6 +146,10 @@ class IncomingNames:
             why = "is tied to another tensor that came with other values" if is_tied else "came twice"
             raise CheckpointError(f"{name} {why}: pass it once")
         return False
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    return (name[: n + 1] for n, character in enumerate(name) if character == ".")
 
 
 def _checksum(tensor: StoredTensor) -> bytes:

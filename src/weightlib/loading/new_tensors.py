@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from weightlib.collector import collector_paused
-from weightlib.errors import ConfigError, DeclarationError, warn
+from weightlib.errors import ConfigError, DeclarationError, at_resource_limits, warn
 from weightlib.loading.group import lone_executor
 from weightlib.loading.mapped import mapped_tensors
 from weightlib.planner.outputs import Output
@@ -32,6 +32,7 @@ class NewTensors:
     repacked: dict[str, set[str]] = field(default_factory=dict)
 
 
+@at_resource_limits()
 def load_new(plan: RankPlan, executor: Executor, post_process: PostProcess | None = None) -> NewTensors:
     if post_process is not None and not callable(post_process):
         raise ConfigError(f"post_process must be a function, not a {type(post_process).__name__}")

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from weightlib.errors import at_resource_limits
 from weightlib.loading.base import Base, pinned
 from weightlib.loading.destination import Destination
 from weightlib.loading.group import LoadGroup
@@ -43,6 +44,7 @@ class Plan(RankPlan):
         return f"<Plan of {len(self.names)} tensors, {self.nbytes:,} bytes, from {self.checkpoint.name}>"
 
 
+@at_resource_limits()
 def load_weights(plan: RankPlan, group: LoadGroup, post_process: PostProcess | None, started: float) -> Weights:
     executor = group.executor(plan)
     with group.together():

@@ -17,7 +17,7 @@ from weightlib.loading.resident import Resident
 from weightlib.loading.update import Update
 from weightlib.loading.write_plan import WritePlan
 from weightlib.lora.option import open_adapters
-from weightlib.options import NO_FAMILY, LoadConfig
+from weightlib.options import NO_FAMILY, LoadConfig, cuts_anything
 from weightlib.planner.model import bind_model
 from weightlib.planner.planner import Planner
 from weightlib.planner.resolving import plan_of, resolve
@@ -106,7 +106,7 @@ def _copy_of_embedding(resident: Resident, base: Base, planner: Planner) -> str 
     if len(tied) != 2:
         return None
     # Where this rank holds all of both, the load has already compared them.
-    was_compared = resident.shared and not resident.adapters and resident.options.tp_size == 1
+    was_compared = resident.shared and not resident.adapters and not cuts_anything(resident.options)
     return tied[1] if was_compared or base.are_equal(*tied) else None
 
 

@@ -41,8 +41,7 @@ class Planner:
     ) -> None:
         self.checkpoint, self.options, self.adapters = checkpoint, options, adapters
         self.quant, self.family = quant, family
-        # Without a family, a declaration may name a tensor with or without the prefix that was dropped.
-        root = (family.roots[0], family.root_in(checkpoint)) if family else (checkpoint.dropped_prefix, "")
+        root = (family.roots[0], family.root_in(checkpoint)) if family else ("", "")
         self.names = Names(checkpoint, root)
         self.problems = Problems()
         #: This pipeline stage's layers.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from weightlib.checkpoint import Checkpoint, ModelConfig, Presharded, Source, open_source
 from weightlib.checkpoint.wrappers import PEFT_PREFIX, peft_state_refusal, without_prefix
-from weightlib.errors import ConfigError, Problems
+from weightlib.errors import ConfigError, Problems, at_resource_limits
 from weightlib.lazy.tensor import Lazy
 from weightlib.lora.option import open_adapters
 from weightlib.options import NO_FAMILY, LoadConfig, value_changing_options
@@ -18,6 +18,7 @@ from weightlib.weights.family import find_family
 from weightlib.weights.names import any_of, module_of
 
 
+@at_resource_limits()
 def resolve(source: Source, options: LoadConfig, fallback: ModelConfig | None = None) -> Checkpoint | Presharded:
     """Open a source, under the names that its family knows. `fallback` is the config for one that has none."""
     opened = open_source(source, options.revision)
@@ -36,6 +37,7 @@ def resolve_whole(source: Source, options: LoadConfig) -> Checkpoint:
     return resolved
 
 
+@at_resource_limits()
 def plan_of(resolved: Checkpoint | Presharded, options: LoadConfig) -> RankPlan:
     if isinstance(resolved, Presharded):
         # Imported here, since its schemas would slow every other program's start.

@@ -51,6 +51,10 @@ class Names:
         self.checkpoint = checkpoint
         self.tensors = checkpoint.tensors
         self.root = root
+        # A declaration that is written for these very files may spell out the prefix that was dropped.
+        prefix, is_bare = checkpoint.dropped_prefix, root == ("", "")
+        modules = {"".join(name.partition(".")[:2]) for name in self.tensors} if prefix and is_bare else ()
+        self._with_dropped_prefix = tuple(prefix + module for module in modules)
         self.claimed: set[str] = set()
         #: Tensors that may be left over if they are all zeros.
         self.zeros_allowed: set[str] = set()
@@ -63,6 +67,8 @@ class Names:
     def resolve(self, template: str, layer: int | None) -> str:
         """The stored name, or the pattern of the experts' names."""
         declared, stored = self.root
+        if template.startswith(self._with_dropped_prefix) and not isinstance(template, Verbatim):
+            template = template.removeprefix(self.checkpoint.dropped_prefix)
         if declared != stored and template.startswith(declared) and not isinstance(template, Verbatim):
             template = stored + template.removeprefix(declared)
         return fill_layer(template, layer)

@@ -1,0 +1,30 @@
+"""The layers are held by `make lint`. This holds that no files import each other in a circle."""
+
+import ast
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+SOURCE = Path(__file__).parent.parent / "src"
+MODULES = {
+    ".".join(p.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): p for p in SOURCE.rglob("*.py")
+}
+#: `WeightModule.load` calls the loader, which is built on the hierarchy.
+LATE_IMPORT = ("weightlib.weights.module", "weightlib.loading.declared_weights")
+
+
+def imports(node, with_types):
+    if isinstance(node, ast.ImportFrom):
+        for alias in node.names:
+            yield name if (name := f"{node.module}.{alias.name}") in MODULES else node.module
+    elif with_types or not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child, with_types)
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {}
+    for name, path in MODULES.items():
+        # Elsewhere, a few types refer to each other, as a Lazy and its Step must.
+        found = imports(ast.parse(path.read_text()), with_types=name.startswith("weightlib.weights"))
+        graph[name] = {other for other in found if other in MODULES and (name, other) != LATE_IMPORT}
+    assert set(TopologicalSorter(graph).static_order()) == MODULES.keys()
