@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from weightlib.splits import Dim
+from weightlib.splits import Dim, Heads
 from weightlib.splits.fused import Axis
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
@@ -39,6 +39,13 @@ def norm(name: str, size: Dim | int, *, stored: str = "", bias: bool = False) ->
     kinds = ("weight", "bias") if bias else ("weight",)
     weights = [parameter(f"{name}.{kind}", size, stored=f"{stored or name}.{kind}") for kind in kinds]
     return CompositeWeight(name, weights)
+
+
+def spanning_norm(name: str, width: Dim, *, groups: int = 1, is_sharded: bool = True) -> WeightModule:
+    """A norm over `groups` equal parts of a sharded dimension. The ranks that share a part need a reduction."""
+    spans = Heads(groups, replicate=True, name="norm groups", over=width.over)
+    infos, split = [CkptWeightInfo(f"{name}.weight")], (width if is_sharded else width.extent,)
+    return AtomicWeight(f"{name}.weight", infos, split=split, quantizable=False, reduced_over=spans)
 
 
 def parameter(

@@ -87,9 +87,9 @@ class MoeDecoder(Decoder):
     def shared_experts(self) -> Iterable[WeightModule]:
         """The FFN that every token passes through, if the config has one in DeepSeek's keys or Qwen's."""
         if count := self.count("n_shared_experts"):
-            yield from self.gated_ffn(f"{MLP}.shared_experts", _shared(count * self.expert_ffn.extent))
+            yield from self.gated_ffn(f"{MLP}.shared_experts", shared_ffn(count * self.expert_ffn.extent))
         elif width := self.count("shared_expert_intermediate_size"):
-            yield from self.gated_ffn(f"{MLP}.shared_expert", _shared(width))
+            yield from self.gated_ffn(f"{MLP}.shared_expert", shared_ffn(width))
             yield parameter(f"{MLP}.shared_expert_gate.weight", 1, self.hidden)
 
     def _spellings(self, *names: str) -> list[str]:
@@ -102,5 +102,5 @@ class MoeDecoder(Decoder):
         return CkptWeightInfo(self._spellings(f"experts.{name}"), transposed=self.stacks_transposed)
 
 
-def _shared(width: int) -> Dim:
+def shared_ffn(width: int) -> Dim:
     return Even(width, name="shared expert width", over="ffn_tp", paddable=True)

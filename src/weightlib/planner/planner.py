@@ -15,7 +15,7 @@ from weightlib.planner.binding import Bound, bind, locate
 from weightlib.planner.callables import CallableWeight, bind_callables
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
-from weightlib.planner.share import Share, share_of
+from weightlib.planner.share import Share, reductions_of, share_of
 from weightlib.planner.slicing import Dimensions
 from weightlib.planner.ties import find_ties
 from weightlib.runtime.staging import check_device
@@ -99,7 +99,9 @@ class Planner:
 
     @property
     def share(self) -> Share:
-        return share_of(self.bound, self.layers, self.mesh)
+        kept = (weight for weight in self.kept if isinstance(weight, Bound))
+        reductions = reductions_of(kept, self.mesh(), self.options.layout == "fused")
+        return share_of(self.bound, self.layers, self.mesh, reductions)
 
     def tp_sizes(self) -> list[int]:
         """The values of `tp_size` that the model's dimensions allow, with the other options as they are."""

@@ -37,7 +37,7 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> RankPlan:
     aliases: dict[str, str] = {}
     copies: dict[str, str] = {}
     tensors: dict[str, StoredTensor] = {}
-    share: dict[str, Any] = {"experts": {}}
+    share: dict[str, Any] = {"experts": {}, "reductions": {}}
     for filename, (file, stored, _) in headers.items():
         record = RankRecord.read(folder, file)
         if (record.job, record.ranks) != (manifest.job.digest, chosen[filename]):
@@ -50,6 +50,7 @@ def plan_presharded(folder: Folder, options: LoadConfig) -> RankPlan:
         tensors |= stored
         share |= {name: range(*record.ranges[name]) for name in RANGES if name in record.ranges}
         share["experts"] |= record.experts
+        share["reductions"] |= {module: range(*ranks) for module, ranks in record.reductions.items()}
 
     raw = folder.read_json("config.json")
     config = None if raw is None else ModelConfig.from_dict(raw, name=folder.path("config.json"))

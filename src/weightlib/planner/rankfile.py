@@ -64,6 +64,7 @@ class RankRecord(Record):
     #: As start and stop.
     ranges: dict[str, tuple[int, int]] = Field(default_factory=dict)
     experts: dict[int, tuple[int, ...]] = Field(default_factory=dict)
+    reductions: dict[str, tuple[int, int]] = Field(default_factory=dict)
     outputs: dict[str, OutputRecord]
     packed: dict[str, PackedRecord] = Field(default_factory=dict)
     #: Weights that are not stored, and share the memory of the output named.

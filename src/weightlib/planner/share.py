@@ -1,11 +1,12 @@
 """Which part of a model a rank holds."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from weightlib.planner.binding import Bound
 from weightlib.planner.slicing import dims_of
 from weightlib.splits import Experts, Heads, Mesh, Vocab
+from weightlib.weights.names import module_of
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,13 @@ class Share:
     vocab: range = range(0)
     #: By layer: the global id of each local expert, in order.
     experts: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    #: By module: the tensor-parallel ranks that must average their statistics, for a norm that spans several.
+    reductions: Mapping[str, range] = field(default_factory=dict)
 
 
-def share_of(weights: Sequence[Bound], layers: range, mesh_for: Callable[[int | None], Mesh]) -> Share:
+def share_of(
+    weights: Sequence[Bound], layers: range, mesh_for: Callable[[int | None], Mesh], reductions: Mapping[str, range]
+) -> Share:
     """It describes the text model alone, whatever heads and experts a tower has."""
     mesh = mesh_for(None)
     heads: dict[str, range] = {}
@@ -40,7 +45,19 @@ def share_of(weights: Sequence[Bound], layers: range, mesh_for: Callable[[int | 
                 if isinstance(dim, Heads) and dim.name not in heads:
                     heads[dim.name] = dim.heads(mesh)
     query_heads = heads.get("heads", range(0))
-    return Share(layers, query_heads, heads.get("KV heads", query_heads), vocab, experts)
+    return Share(layers, query_heads, heads.get("KV heads", query_heads), vocab, experts, reductions)
+
+
+def reductions_of(weights: Iterable[Bound], mesh: Mesh, is_fused: bool) -> dict[str, range]:
+    """The norms whose groups span several ranks, under their names in the layout."""
+    found = {}
+    for weight in weights:
+        if (groups := weight.declaration.reduced_over) is not None:
+            part = mesh.part(groups)
+            if (ranks := part.size // groups.count) > 1:
+                first = part.rank - part.rank % ranks
+                found[module_of(weight.name if is_fused else weight.first.stored.label())] = range(first, first + ranks)
+    return found
 
 
 def _real_rows(vocab: Vocab, mesh: Mesh) -> range:

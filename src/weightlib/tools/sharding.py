@@ -169,6 +169,7 @@ def _describe(
         ranks=file.ranks,
         ranges={name: (held.start, held.stop) for name, held in ranges.items()},
         experts=dict(plan.share.experts) if with_experts else {},
+        reductions={name: (r.start, r.stop) for name, r in plan.share.reductions.items() if file.section == DENSE},
         outputs={
             name: OutputRecord(
                 module=output.module,

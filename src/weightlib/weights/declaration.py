@@ -8,7 +8,7 @@ import torch
 
 from weightlib.errors import DeclarationError
 from weightlib.options import LoadConfig
-from weightlib.splits import Dim, Experts, Fused
+from weightlib.splits import Dim, Experts, Fused, Heads
 from weightlib.splits.fused import Axis
 
 Combine = Callable[[list[torch.Tensor]], torch.Tensor]
@@ -69,6 +69,8 @@ class Declaration:
     quantizable: bool = True
     #: For a bias: its linear's input dimension, which `bias_on_rank0` looks at.
     summed_over: Dim | None = None
+    #: For a norm over a sharded dimension: its groups. `Share.reductions` names the ranks that share this rank's.
+    reduced_over: Heads | None = None
 
     def __post_init__(self) -> None:
         if not self.weights or not _is_list_of(self.weights, CkptWeightInfo):

@@ -154,11 +154,22 @@ def find_family(config: ModelConfig | None, asked: object = None) -> type[Family
         return _named_family(asked, config)
     if config is None:
         return None
-    matches = [family for family in registered(Family) if family.support(config)]
+    matches = _without_superseded([family for family in registered(Family) if family.support(config)])
     # A family that names the wrapper beats one that only names the language model inside it.
     outer = config.model_copy(update={"text_model_type": config.model_type})
     matches = [family for family in matches if family.support(outer)] or matches
     return most_specific(matches, f"the model type {config.model_type!r}") if matches else None
+
+
+def _without_superseded(matches: list[type[Family]]) -> list[type[Family]]:
+    """A program's own family goes on being used when a later release declares the same model type."""
+    if all(map(_is_built_in, matches)):
+        return matches
+    return [family for family in matches if family.strict or not _is_built_in(family)]
+
+
+def _is_built_in(family: type[Family]) -> bool:
+    return family.__module__.startswith("weightlib.models.")
 
 
 def _named_family(asked: object, config: ModelConfig | None) -> type[Family] | None:
@@ -171,7 +182,7 @@ def _named_family(asked: object, config: ModelConfig | None) -> type[Family] | N
     families = registered(Family)
     matches = [f for f in families if asked in vars(f).get("model_types", ())]
     if matches := matches or [f for f in families if asked == f.__name__]:
-        return most_specific(matches, f"the name {asked!r}")
+        return most_specific(_without_superseded(matches), f"the name {asked!r}")
     raise ConfigError(
         f"family={asked!r} is not a declared family{did_you_mean(str(asked), known_model_types())}. "
         f"Pass {NO_FAMILY!r}, a Family subclass or one of: {', '.join(known_model_types())}"

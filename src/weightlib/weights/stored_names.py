@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import product
 
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
@@ -12,9 +13,12 @@ from weightlib.weights.module import Leaf, WeightModule
 
 
 def with_stored_names(weight: WeightModule, table: Mapping[str, str]) -> WeightModule:
-    """`weight`, reading the tensors that `table` names. Keys match whole dotted parts, and the longest wins."""
-    stored = partial(_stored_name, tuple(table.items()))
-    return with_infos(weight, lambda i: replace(i, name=[*map(stored, i.spellings)], tied_to=[*map(stored, i.ties)]))
+    """`weight`, reading the tensors that `table` names. Keys match whole dotted parts, and the longest wins.
+
+    A value may list spellings, as in "w1|gate_proj", of which a checkpoint uses one.
+    """
+    stored = partial(_spellings, tuple(table.items()))
+    return with_infos(weight, lambda i: replace(i, name=stored(*i.spellings), tied_to=stored(*i.ties)))
 
 
 def with_infos(weight: WeightModule, change: Callable[[CkptWeightInfo], CkptWeightInfo]) -> WeightModule:
@@ -31,7 +35,11 @@ def with_infos(weight: WeightModule, change: Callable[[CkptWeightInfo], CkptWeig
 
 
 @lru_cache(maxsize=1024)  # Every layer asks the same.
-def _stored_name(table: tuple[tuple[str, str], ...], name: str) -> str:
-    spellings = dict(table)
-    keys = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    return re.sub(rf"(?<![^.])(?:{keys})(?![^.])", lambda match: spellings[match[0]], name)
+def _spellings(table: tuple[tuple[str, str], ...], *names: str) -> tuple[str, ...]:
+    choices = {key: stored.split("|") for key, stored in table}
+    keys = "|".join(map(re.escape, sorted(choices, key=len, reverse=True)))
+    found: list[str] = []
+    for name in names:
+        pieces = re.split(rf"(?<![^.])({keys})(?![^.])", name)
+        found += map("".join, product(*(choices[piece] if n % 2 else (piece,) for n, piece in enumerate(pieces))))
+    return tuple(dict.fromkeys(found))

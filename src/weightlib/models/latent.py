@@ -1,0 +1,48 @@
+"""Multi-head latent attention, and the indexer that makes it sparse."""
+
+from collections.abc import Iterator
+
+from weightlib.models.blocks import ATTENTION, cache_scales, linear, norm
+from weightlib.models.decoder import Decoder
+from weightlib.splits import Dim, Heads
+from weightlib.weights.module import WeightModule
+
+LATENT_DEFAULTS = {
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+INDEXER = f"{ATTENTION}.indexer"
+
+
+def latent_attention(family: Decoder) -> Iterator[WeightModule]:
+    count, bias, hidden = family.size("num_attention_heads"), family.flag("attention_bias"), family.hidden
+    plain, rotary, value = (
+        family.size("qk_nope_head_dim"),
+        family.count("qk_rope_head_dim"),
+        family.size("v_head_dim"),
+    )
+    queries = Heads(count, plain + rotary)
+    if rank := family.count("q_lora_rank"):
+        yield linear(f"{ATTENTION}.q_a_proj", Dim(rank), hidden, bias=bias)
+        yield norm(f"{ATTENTION}.q_a_layernorm", rank)
+        yield linear(f"{ATTENTION}.q_b_proj", queries, Dim(rank))
+    else:
+        yield linear(f"{ATTENTION}.q_proj", queries, hidden)
+    rank = family.size("kv_lora_rank")
+    yield linear(f"{ATTENTION}.kv_a_proj_with_mqa", Dim(rank + rotary), hidden, bias=bias)
+    yield norm(f"{ATTENTION}.kv_a_layernorm", rank)
+    yield linear(f"{ATTENTION}.kv_b_proj", Heads(count, plain + value), Dim(rank))
+    yield linear(f"{ATTENTION}.o_proj", hidden, Heads(count, value), bias=bias)
+    yield cache_scales()
+
+
+def indexer(family: Decoder) -> Iterator[WeightModule]:
+    """It picks the tokens that every head attends to, so each rank holds it whole."""
+    count, width = family.size("index_n_heads"), family.size("index_head_dim")
+    yield linear(f"{INDEXER}.wq_b", Dim(count * width), Dim(family.size("q_lora_rank")))
+    yield linear(f"{INDEXER}.wk", Dim(width), family.hidden)
+    yield norm(f"{INDEXER}.k_norm", width, bias=True)
+    yield linear(f"{INDEXER}.weights_proj", Dim(count), family.hidden, quantizable=False)
