@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import simcuda
 from weightlib import registry
 
 settings.register_profile(
@@ -12,9 +13,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+def pytest_collection_modifyitems(config, items):
+    """Leave out the tests for a device that this process lacks. Without a GPU, tests/simcuda runs them."""
+    absent = "real_gpu" if simcuda.is_active() else "simulated" if torch.cuda.is_available() else "gpu"
+    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(absent)])
+    items[:] = [item for item in items if not item.get_closest_marker(absent)]
 
 
 @pytest.fixture(autouse=True)

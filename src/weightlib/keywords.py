@@ -48,6 +48,7 @@ class FillOptions(_Changeable, total=False):
     quantize: str | None
     pad: bool
     reader: Literal["auto", "pread", "direct", "mapped"]
+    compute: Literal["auto", "device", "cpu"]
     mmap: bool
     progress: bool
 

@@ -143,6 +143,9 @@ class LoadConfig(BaseModel):
     reader: Literal["auto", "pread", "direct", "mapped"] = Field(
         "auto", description="How local files are read; default: chosen for each read"
     )
+    compute: Literal["auto", "device", "cpu"] = Field(
+        "auto", description="Where casts, merges and (de)quantization run; default: on a GPU, but not on MPS"
+    )
     mmap: bool = Field(False, description="Map a pre-sharded folder's files, so that a host's processes share one copy")
     progress: bool = Field(True, description="Show a progress bar when standard error is a terminal")
 

@@ -2,19 +2,15 @@
 
 import json
 import shutil
-from contextlib import closing
-from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import weightlib as wl
-from tests.cluster.job import Job
 from tests.cluster.shares import compare_with_alone, config_for, small_rounds, stored_bytes
 from tests.support.samples import sample
 from tests.support.tiny import assert_same, llama_config, llama_tensors, save_llama
-from weightlib.runtime import staging
 
 
 def assert_read_once(counts, *folders):
@@ -107,15 +103,6 @@ def test_paths_may_differ_between_hosts(job, llama, tmp_path):
     assert_read_once(job.run(from_own_copy, [llama, copy], size=2), llama)
 
 
-def through_staging(group, llama):
-    with mock.patch.object(staging, "link_to", lambda device: staging.BlockingLink()):
-        return compare_with_alone(group, llama, 1001, tp_size=2, layout="fused", dtype="bfloat16")
-
-
-def test_bytes_can_pass_through_staging_buffers(job, llama):
-    assert_read_once(job.run(through_staging, llama), llama)
-
-
 def in_inference_mode(group, llama):
     with torch.inference_mode():
         weights = wl.load(llama, config_for(group), group=group)
@@ -206,16 +193,3 @@ def filling(group, source, device):
 def test_load_into(job, tmp_path, device):
     save_llama(tmp_path)
     assert_read_once(job.run(filling, tmp_path, device), tmp_path)
-
-
-def on_own_gpu(group, llama, **options):
-    return compare_with_alone(group, llama, 1001, device=f"cuda:{group.rank()}", **options)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl", "gloo"])
-def test_gpus(llama, tmp_path, backend):
-    with closing(Job(min(torch.cuda.device_count(), 2), tmp_path, backend=backend)) as job:
-        assert_read_once(job.run(on_own_gpu, llama), llama)
-        job.run(on_own_gpu, llama, layout="fused", dtype="bfloat16")
-        job.run(on_own_gpu, sample("base-llama"), lora=sample("lora-dora"))

@@ -36,7 +36,8 @@ def test_a_view_packed_in_pieces_has_the_values_that_torch_sees(axes, offset, cu
     edges = [0, *sorted(cuts), Blank.size]
     for start, stop in itertools.pairwise(edges):
         for part in pattern.clipped(start, stop):
-            part.gather(values.numpy().view(np.uint8)[start:stop], start, packed[position:])
+            within = part._replace(start=part.start - start)
+            within.gather(values.view(torch.uint8)[start:stop], torch.from_numpy(packed[position:]))
             position += part.nbytes
 
     assert position == pattern.nbytes

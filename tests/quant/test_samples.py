@@ -173,7 +173,6 @@ def test_a_format_is_rebuilt_from_json_and_decodes_on_another_device(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("name", SMALL)
 def test_dequantizing_on_a_gpu(name):
     weights = wl.load(sample(name), device="cuda:0")

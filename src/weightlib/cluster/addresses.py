@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import numpy.typing as npt
+import torch
 
 from weightlib.checkpoint import Storage
 from weightlib.lazy.tensor import Shape
@@ -50,11 +50,16 @@ class Pattern(NamedTuple):
             if last > first:
                 yield from row._replace(start=self.start + last * stride).clipped(start, stop)
 
-    def gather(self, source: npt.NDArray[np.uint8], address: int, target: npt.NDArray[np.uint8]) -> None:
-        """Pack the bytes into the start of `target`. `source` holds the bytes from `address` on."""
-        run = np.dtype((np.void, self.length))
-        runs = np.ndarray(self.counts, run, source, self.start - address, self.strides)
-        np.ndarray(self.counts, run, target)[...] = runs
+    def gather(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        """Pack these bytes of `source` into `target`."""
+        if source.is_cpu:
+            # numpy copies a run at a time, and starts no threads.
+            run = np.dtype((np.void, self.length))
+            runs = np.ndarray(self.counts, run, source.numpy(), self.start, self.strides)
+            np.ndarray(self.counts, run, target.numpy())[...] = runs
+        else:
+            shape = (*self.counts, self.length)
+            target.view(shape).copy_(source[self.start :].as_strided(shape, (*self.strides, 1)))
 
 
 class Addresses:

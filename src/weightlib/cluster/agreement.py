@@ -18,7 +18,7 @@ from weightlib.runtime.handles import Handles
 from weightlib.runtime.workers import run_in_threads
 
 #: A rank's own affair, or compared by what they lead to.
-_FREE_OPTIONS = {"device", "reader", "progress", "lora", "revision"}
+_FREE_OPTIONS = {"device", "reader", "compute", "progress", "lora", "revision"}
 _SAMPLED_TENSORS = 256
 _SAMPLE_BYTES = 64
 _SAMPLING_THREADS = 16

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from weightlib import errors
 from weightlib.errors import ConfigError, ReadError, WeightlibError
+from weightlib.runtime.devices import CPU
 from weightlib.runtime.memory import bytes_of
 
 _FAILED = -1
@@ -26,7 +27,8 @@ _LISTED_RANKS = 8
 class Channel:
     """One thread's use of a process group."""
 
-    def __init__(self, group: "dist.ProcessGroup") -> None:
+    def __init__(self, group: "dist.ProcessGroup", device: torch.device = CPU) -> None:
+        """A backend for accelerators alone uses `device` if it can, and otherwise the current one."""
         if not (dist.is_available() and dist.is_initialized() and isinstance(group, dist.ProcessGroup)):
             raise ConfigError(
                 f"group={group!r} is not a process group that this rank belongs to: "
@@ -37,10 +39,12 @@ class Channel:
         pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
         self._backends = {device: backend for device, _, backend in pairs}
         #: Where small messages travel.
-        self.device = torch.device("cpu")
+        self.device = CPU
         if "cpu" not in self._backends:
             kind = next(iter(self._backends))
-            self.device = group.bound_device_id or torch.device(kind, torch.accelerator.current_device_index())
+            is_usable = device.type == kind and device.index in range(torch.accelerator.device_count())
+            own = device.index if is_usable else torch.accelerator.current_device_index()
+            self.device = group.bound_device_id or torch.device(kind, own)
         self._depth = 0
         self._broken_off = False
 

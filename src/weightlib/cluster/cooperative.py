@@ -5,8 +5,7 @@ threads run the tasks whose bytes have arrived.
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -19,13 +18,12 @@ from weightlib.cluster.inbox import Inbox
 from weightlib.cluster.outbox import Outbox
 from weightlib.cluster.schedule import Schedule
 from weightlib.options import LoadConfig
-from weightlib.runtime import staging
-from weightlib.runtime.batches import batched
+from weightlib.runtime import devices
 from weightlib.runtime.executor import Executor, survey
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.progress import progress_bar
-from weightlib.runtime.reader import Reader
-from weightlib.runtime.tasks import Task
+from weightlib.runtime.routing import destinations, placed
+from weightlib.runtime.tasks import CopyTask, StackTask, Task
 
 #: What all ranks together read in a round, and so the most that one of them receives.
 ROUND_BYTES = 64 << 20
@@ -34,20 +32,19 @@ MIN_QUOTA, MAX_QUOTA = 1 << 20, 8 << 20
 #: How much work may pile up behind the running tasks before the exchange waits.
 BACKLOG_BYTES = 64 << 20
 
-_CPU = torch.device("cpu")
-
 
 class CooperativeExecutor(Executor):
     """`run` is collective. `bytes_read` counts what this rank read, whoever it was for."""
 
     def __init__(self, channel: Channel, agreed: Sequence[Storage | int], options: LoadConfig) -> None:
-        super().__init__(options.reader)
+        super().__init__(options.reader, compute=options.compute)
         self._channel, self._agreed, self._options = channel, agreed, options
 
     def run(self, tasks: Sequence[Task]) -> None:
         channel = self._channel
         with channel.together():
-            ordered, sources = survey(tasks)
+            ordered, sources = survey([placed(task, self._compute) for task in _unstacked(tasks)])
+            written = {device for task in ordered for device in destinations(task)}
             addresses = Addresses(self._agreed)
             inbox = Inbox(ordered, addresses)
             schedule, rounds, device = self._negotiate(inbox)
@@ -55,8 +52,8 @@ class CooperativeExecutor(Executor):
             inbox.line_up(rounds, device)
             with (
                 self.reading(sources) as reader,
-                contextlib.closing(Outbox(requests, addresses, reader.read)) as outbox,
-                contextlib.closing(_Backlog(functools.partial(self._perform_batch, reader))) as backlog,
+                contextlib.closing(Outbox(requests, addresses, reader.read, device)) as outbox,
+                contextlib.closing(_Backlog(lambda batch: self.perform(batch, reader), written)) as backlog,
                 progress_bar(lambda: inbox.nbytes, self._options.progress) as bar,
             ):
                 wire = _Wire(channel, inbox, outbox, schedule.rounds, device)
@@ -72,9 +69,6 @@ class CooperativeExecutor(Executor):
                         bar(inbox.nbytes // rounds)
                 backlog.finish()
 
-    def _perform_batch(self, reader: Reader, tasks: Sequence[Task]) -> None:
-        self.perform(batched(tasks, reader), reader)
-
     def _negotiate(self, inbox: Inbox) -> tuple[Schedule, int, torch.device]:
         """The schedule, the number of rounds, and the device that this rank's bytes travel through."""
         channel, device = self._channel, self._options.device
@@ -85,10 +79,15 @@ class CooperativeExecutor(Executor):
         sizes, all_fast = zip(*channel.gather_json("pace", [inbox.nbytes, fast]), strict=True)
         # With little to exchange, ranks still meet often: to hear of a failure, and to stay within the timeout.
         rounds = max(schedule.rounds, max(sizes) // BACKLOG_BYTES + 1)
-        if channel.device == _CPU and all(all_fast):
-            index = torch.accelerator.current_device_index() if device.index is None else device.index
-            return schedule, rounds, torch.device(device.type, index)
+        if channel.device == devices.CPU and all(all_fast):
+            return schedule, rounds, devices.indexed(device)
         return schedule, rounds, channel.device
+
+
+def _unstacked(tasks: Iterable[Task]) -> Iterator[Task]:
+    """A whole stack would hold its bytes until the last of them had arrived."""
+    for task in tasks:
+        yield from map(CopyTask, task.copies()) if isinstance(task, StackTask) else (task,)
 
 
 class _Wire:
@@ -100,28 +99,22 @@ class _Wire:
         most_received = max((sum(inbox.sizes(n, channel.size)) for n in range(rounds)), default=0)
         self._outgoing = allocate((most_sent,), torch.uint8, device)
         self._incoming = allocate((most_received,), torch.uint8, device)
-        link = staging.link_to(device)
-        self._packed = self._outgoing if link is None else link.buffer(most_sent)
-        # The targets' memory may still be in use by work that the caller has queued.
-        staging.wait_for(device)
 
     def exchange(self, round_: int) -> None:
         sent, received = self._outbox.sizes(round_), self._inbox.sizes(round_, self._channel.size)
         outgoing, incoming = self._outgoing[: sum(sent)], self._incoming[: sum(received)]
-        self._outbox.pack(round_, self._packed)
-        if self._packed is not self._outgoing:
-            outgoing.copy_(self._packed[: len(outgoing)])
+        self._outbox.pack(round_, outgoing)
         self._channel.exchange("exchange", outgoing, sent, incoming, received)
         self._inbox.unpack(round_, incoming)
-        # The tasks run in other threads, and so on other streams.
-        staging.wait_for(self._device)
+        # A task on the CPU reads what arrived from another thread, and so on another stream.
+        devices.wait_for(self._device)
 
 
 class _Backlog:
-    """Runs tasks in the background, a batch at a time."""
+    """Runs tasks in the background, a batch at a time, as if on the caller's streams on the devices `written`."""
 
-    def __init__(self, perform: Callable[[Sequence[Task]], None]) -> None:
-        self._perform = perform
+    def __init__(self, perform: Callable[[Sequence[Task]], None], written: Iterable[torch.device]) -> None:
+        self._perform = devices.on_callers_streams(perform, written)
         self._pool = ThreadPoolExecutor(1, thread_name_prefix="weightlib")
         self._running: Future[None] | None = None
         self._waiting: list[Task] = []

@@ -8,13 +8,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 import torch
 
-from weightlib.checkpoint import StoredTensor
 from weightlib.cluster.addresses import Addresses, Pattern
 from weightlib.cluster.schedule import Schedule, Spans
 from weightlib.lazy.tensor import Shape
-from weightlib.lazy.views import Copy, View, row_major
+from weightlib.lazy.views import View, row_major
 from weightlib.runtime.memory import allocate
-from weightlib.runtime.tasks import CopyTask, Task, Transfer
+from weightlib.runtime.served import served, view_in
+from weightlib.runtime.tasks import CopyTask, Task
 
 #: A round, and the bytes wanted in it.
 Request: TypeAlias = tuple[int, Pattern]
@@ -28,6 +28,7 @@ class _Parcel:
 
     pattern: Pattern
     strides: Shape
+    view: View
     due: int
     users: int = 0
     #: The round that completes it, or `None` if this rank reads the view for itself.
@@ -40,41 +41,6 @@ class _Delivery(NamedTuple):
     parcel: _Parcel
     offset: int
     nbytes: int
-
-
-class _Served(NamedTuple):
-    """A task that takes some of its views from memory.
-
-    They are freed with its whole batch, by when a device has finished copying from them.
-    """
-
-    task: Task
-    parcels: dict[object, tuple[torch.Tensor, Shape]]
-
-    @property
-    def nbytes(self) -> int:
-        return self.task.nbytes
-
-    @property
-    def scratch_bytes(self) -> int:
-        return self.task.scratch_bytes
-
-    def sources(self) -> Sequence[StoredTensor]:
-        return self.task.sources()
-
-    def views(self) -> Iterator[View]:
-        return self.task.views()
-
-    def run(self, transfer: Transfer) -> None:
-        def serve(copy: Copy) -> None:
-            view, target = copy
-            if found := self.parcels.get(view.key):
-                data = found[0].view(view.tensor.dtype)
-                held = StoredTensor(view.tensor.name, data.dtype, (len(data),), data)
-                view = View(held, 0, view.shape, found[1])
-            transfer(Copy(view, target))
-
-        self.task.run(serve)
 
 
 class Inbox:
@@ -92,7 +58,7 @@ class Inbox:
             for view in task.views():
                 key = view.key
                 if key not in self._parcels and (packed := addresses.pattern_of(view)):
-                    self._parcels[key] = _Parcel(*packed, due=done * _DUE_STEPS // max(self.nbytes, 1))
+                    self._parcels[key] = _Parcel(*packed, view, due=done * _DUE_STEPS // max(self.nbytes, 1))
                 if key in self._parcels:
                     self._parcels[key].users += 1
                     keys.append(key)
@@ -151,17 +117,20 @@ class Inbox:
                 position += nbytes
 
     def take_ready(self, round_: int) -> Iterator[tuple[Task, int]]:
-        """The tasks that can run after this round, each with the bytes that it holds."""
+        """The tasks that can run after this round, each with the bytes that it holds.
+
+        Those are freed with the task's whole batch, by when a device has finished copying from them.
+        """
         for task, keys in self._ready.pop(round_, []):
-            held: dict[object, tuple[torch.Tensor, Shape]] = {}
+            held: dict[object, View] = {}
             for key in keys:
                 parcel = self._parcels[key]
                 assert parcel.data is not None
-                held[key] = parcel.data, parcel.strides
+                held[key] = view_in(parcel.data, parcel.view, parcel.strides)
                 parcel.users -= 1
                 if not parcel.users:
                     parcel.data = None
-            yield _Served(task, held) if held else task, sum(len(data) for data, _ in held.values())
+            yield served(task, held), sum(self._parcels[key].pattern.nbytes for key in held)
 
     def _receive_in_place(self, task: Task, parcel: _Parcel, device: torch.device) -> bool:
         """Let a plain copy's bytes be unpacked into its target, which leaves the task nothing to do."""

@@ -12,6 +12,7 @@ from weightlib.checkpoint import StoredTensor
 from weightlib.cluster.addresses import Addresses, Pattern
 from weightlib.cluster.inbox import Request
 from weightlib.lazy.views import Copy, View
+from weightlib.runtime.devices import CPU, host_buffer
 from weightlib.runtime.memory import allocate
 
 ROUNDS_AHEAD = 4
@@ -22,13 +23,21 @@ _PART_BYTES = 2 << 20
 
 class _Read(NamedTuple):
     pattern: Pattern
-    data: torch.Tensor
+    #: In its round's buffer.
+    position: int
     parts: list[Future[None]]
 
 
 class Outbox:
-    def __init__(self, requests: Sequence[Sequence[Request]], addresses: Addresses, read: Callable[[Copy], None]):
-        """`requests` has a list from each rank."""
+    def __init__(
+        self,
+        requests: Sequence[Sequence[Request]],
+        addresses: Addresses,
+        read: Callable[[Copy], None],
+        device: torch.device,
+    ) -> None:
+        """`requests` has a list from each rank, and the exchange is between buffers on `device`."""
+        self._device = device
         self._addresses, self._read, self._ranks = addresses, read, len(requests)
         self._asked: dict[int, list[tuple[int, Pattern]]] = defaultdict(list)
         for rank, asked in enumerate(requests):
@@ -36,6 +45,7 @@ class Outbox:
                 self._asked[round_].append((rank, Pattern(start, length, tuple(counts), tuple(strides))))
         self._covers = {n: _cover(pattern for _, pattern in asked) for n, asked in self._asked.items()}
         self._most = max((sum(p.nbytes for p in cover) for cover in self._covers.values()), default=0)
+        self._uploaded = None if device == CPU else allocate((self._most,), torch.uint8, device)
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib")
         self._buffers: dict[int, torch.Tensor] = {}
         self._started: dict[int, list[_Read]] = {}
@@ -55,32 +65,48 @@ class Outbox:
         for read in reads:
             for part in read.parts:
                 part.result()
-        starts, remaining = [read.pattern.start for read in reads], outgoing.numpy()
-        for _, pattern in self._asked.pop(round_, []):
-            cover, data, _ = reads[bisect.bisect_right(starts, pattern.start) - 1]
-            if pattern == cover:
-                remaining[: len(data)] = data.numpy()
-            else:
-                pattern.gather(data.numpy(), cover.start, remaining)
-            remaining = remaining[pattern.nbytes :]
+        if reads:
+            nbytes = reads[-1].position + reads[-1].pattern.nbytes
+            self._cut(self._asked.pop(round_), reads, self._buffers[round_ % ROUNDS_AHEAD][:nbytes], outgoing)
         self._start(round_ + ROUNDS_AHEAD)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+    def _cut(
+        self, asked: Sequence[tuple[int, Pattern]], reads: Sequence[_Read], data: torch.Tensor, outgoing: torch.Tensor
+    ) -> None:
+        if self._uploaded is not None:
+            # Each byte crosses the bus once, however many ranks want it. This blocks, so the buffer is then free.
+            data = self._uploaded[: len(data)].copy_(data)
+        starts, done = [read.pattern.start for read in reads], 0
+        for _, pattern in asked:
+            cover, position, _ = reads[bisect.bisect_right(starts, pattern.start) - 1]
+            if pattern == cover:
+                within = Pattern(position, pattern.nbytes)
+            else:
+                within = pattern._replace(start=position + pattern.start - cover.start)
+            within.gather(data, outgoing[done : done + pattern.nbytes])
+            done += pattern.nbytes
 
     def _start(self, round_: int) -> None:
         self._started[round_] = []
         slot, position = round_ % ROUNDS_AHEAD, 0
         for pattern in self._covers.pop(round_, []):
             if slot not in self._buffers:
-                self._buffers[slot] = allocate((self._most,), torch.uint8, torch.device("cpu"))
+                self._buffers[slot] = self._new_buffer()
             data = self._buffers[slot][position : position + pattern.nbytes]
             file, offset = self._addresses.locate(pattern.start)
             stored = StoredTensor(file.name, torch.uint8, (pattern.stop - pattern.start,), file, offset)
             view = View(stored, 0, (*pattern.counts, pattern.length), (*pattern.strides, 1))
             parts = Copy(view, data.view(view.shape)).split(_PART_BYTES)
-            self._started[round_].append(_Read(pattern, data, [self._pool.submit(self._read, p) for p in parts]))
+            self._started[round_].append(_Read(pattern, position, [self._pool.submit(self._read, p) for p in parts]))
             position += len(data)
+
+    def _new_buffer(self) -> torch.Tensor:
+        if self._device == CPU:
+            return allocate((self._most,), torch.uint8, CPU)
+        return host_buffer(self._most, self._device)
 
 
 def _cover(asked: Iterable[Pattern]) -> list[Pattern]:

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
+import torch
+
 from weightlib.checkpoint import Checkpoint, Storage
 from weightlib.cluster.agreement import Adapter, Listing, agree
 from weightlib.cluster.channel import Channel
 from weightlib.cluster.cooperative import CooperativeExecutor
 from weightlib.options import LoadConfig
+from weightlib.runtime.devices import CPU
 from weightlib.runtime.executor import Executor
 
 if TYPE_CHECKING:
@@ -18,8 +21,8 @@ if TYPE_CHECKING:
 class Team:
     """Every rank of `group` must make the same calls in the same order, unless it fails inside `together`."""
 
-    def __init__(self, group: "ProcessGroup") -> None:
-        self._channel = Channel(group)
+    def __init__(self, group: "ProcessGroup", device: torch.device = CPU) -> None:
+        self._channel = Channel(group, device)
         self._agreed: list[Storage | int] = []
 
     def together(self) -> AbstractContextManager[None]:

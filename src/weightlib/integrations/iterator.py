@@ -14,6 +14,7 @@ from weightlib.loading.group import lone_executor
 from weightlib.options import LoadConfig, resolve_options
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
+from weightlib.runtime.devices import indexed, on_callers_streams
 from weightlib.runtime.executor import Executor
 
 BATCH_BYTES = 128 << 20
@@ -29,7 +30,7 @@ def iter_weights(
     """
     config = resolve_options(config, options)
     plan, executor = plan_for_engine(source, config), lone_executor(config)
-    return stream(checked_outputs(plan, executor), executor, config.device)
+    return stream(checked_outputs(plan, executor), executor, indexed(config.device))
 
 
 def checked_outputs(plan: RankPlan, executor: Executor) -> Iterator[Output]:
@@ -49,9 +50,10 @@ def stream(
         return deque(zip([output.name for output in batch], read_outputs(batch, executor, device), strict=True))
 
     with ThreadPoolExecutor(1, "weightlib-ahead") as pool:
-        ahead = pool.submit(read_next)
+        # On the caller's stream, which may still be reading the memory that a new batch is given.
+        ahead = pool.submit(on_callers_streams(read_next, [device]))
         while ready := ahead.result():
-            ahead = pool.submit(read_next)
+            ahead = pool.submit(on_callers_streams(read_next, [device]))
             while ready:
                 yield ready.popleft()
 

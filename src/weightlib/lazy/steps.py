@@ -32,7 +32,7 @@ class Step:
     """`function(box, *operands)` gives a tile of each result from the matching tile of each operand.
 
     Tiles are whole cells of every operand and result, so cuts of the results may fall anywhere. Operands
-    arrive as contiguous CPU tensors, which the function must not change. It is a module-level function or a
+    arrive as contiguous tensors, which the function must not change. It is a module-level function or a
     `partial` of one, so that a plan pickles.
     """
 
@@ -46,6 +46,8 @@ class Step:
     reduces: tuple[int, ...] = ()
     #: Empty, or the size of a leading axis on every operand and result, which the function does not see.
     batch: Shape = ()
+    #: The function takes operands on any device, and checks their values only through `flags`. Others get the CPU's.
+    any_device: bool = False
 
     def outputs(self) -> list[Lazy]:
         return [
@@ -70,8 +72,11 @@ class Step:
     @cached_property
     def depth(self) -> int:
         """The most steps that are under way while this one runs, as when a merge dequantizes its operand."""
-        patches = (patch for operand in self.operands for patch in operand.value.patches)
-        return 1 + max((p.source.step.depth for p in patches if isinstance(p.source, Computed)), default=0)
+        return 1 + max((step.depth for step in self._inner()), default=0)
+
+    @cached_property
+    def runs_anywhere(self) -> bool:
+        return self.any_device and all(step.runs_anywhere for step in self._inner())
 
     @cached_property
     def slow_axis(self) -> int:
@@ -91,6 +96,11 @@ class Step:
             tile = tile.narrow(position, along.count(edges.start), along.count(edges.stop))
         return tile
 
+    def _inner(self) -> list["Step"]:
+        """The steps whose results are its operands."""
+        patches = (patch for operand in self.operands for patch in operand.value.patches)
+        return [patch.source.step for patch in patches if isinstance(patch.source, Computed)]
+
 
 def check(label: str, values: Sequence[Lazy], function: Callable[..., None], batch: Shape = ()) -> Lazy:
     """A value whose only use is that computing it calls `function(*values)`, which raises on bad data."""
@@ -99,18 +109,31 @@ def check(label: str, values: Sequence[Lazy], function: Callable[..., None], bat
     return Step(label, (), operands, [Result(torch.uint8, ())], partial(_checked, function), batch=batch).outputs()[0]
 
 
+def discarded(value: Lazy) -> Lazy:
+    """A byte for each row. Computing it computes `value`, a tile at a time."""
+    if not value.shape:
+        return value
+    geometry = elementwise(len(value.shape))
+    operands, results = [Operand(value, geometry)], [Result(torch.uint8, geometry[:1])]
+    return Step("discard", value.shape, operands, results, _row_bytes, any_device=True).outputs()[0]
+
+
 def reshape(value: Lazy, shape: Shape) -> Lazy:
     """Any lazy tensor in another shape. Unless it is one whole stored tensor, any part of it reads all of it."""
     if (direct := value.reshaped(shape)) is not None:
         return direct
     axes = tuple(range(-len(shape), 0))
     result = Result(value.dtype, elementwise(len(shape)))
-    return Step("reshape", shape, [Operand(value)], [result], _reshaped, axes).outputs()[0]
+    return Step("reshape", shape, [Operand(value)], [result], _reshaped, axes, any_device=True).outputs()[0]
 
 
 def _checked(function: Callable[..., None], _: Box, *tensors: torch.Tensor) -> torch.Tensor:
     function(*tensors)
     return torch.zeros((), dtype=torch.uint8)
+
+
+def _row_bytes(_: Box, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty(len(tensor), dtype=torch.uint8)
 
 
 def _reshaped(box: Box, tensor: torch.Tensor) -> torch.Tensor:

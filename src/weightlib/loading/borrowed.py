@@ -53,11 +53,13 @@ def checksum(tensor: torch.Tensor) -> bytes:
     if data.storage_offset() % 8:
         data = data.clone()
     whole = len(data) - len(data) % (8 * _ROW)
-    sums = []
-    for slab in data[:whole].view(torch.int64).view(-1, _ROW).split(_SLAB_ROWS if data.is_cpu else _DEVICE_SLAB_ROWS):
-        # Mixing the high bits down keeps changes in them from cancelling in the sum.
-        sums.append((slab >> 29).add_(slab).mul_(_odd_factors(data.device)).sum(1))
-    digest = torch.cat([torch.cat(sums).view(torch.uint8), data[whole:]]) if whole else data
+    slabs = [*data[:whole].split(8 * _ROW * (_SLAB_ROWS if data.is_cpu else _DEVICE_SLAB_ROWS))]
+    if whole < len(data):
+        slabs.append(torch.nn.functional.pad(data[whole:], (0, -len(data) % (8 * _ROW))))
+    # Mixing the high bits down keeps changes in them from cancelling in the sum.
+    rows = (slab.view(torch.int64).view(-1, _ROW) for slab in slabs if len(slab))
+    sums = [(words >> 29).add_(words).mul_(_odd_factors(data.device)).sum(1) for words in rows]
+    digest = torch.cat(sums) if sums else data
     return hashlib.sha256(f"{tensor.shape} {tensor.dtype}".encode() + digest.cpu().numpy().tobytes()).digest()
 
 

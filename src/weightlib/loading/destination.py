@@ -12,11 +12,14 @@ import torch
 
 from weightlib.errors import ConfigError, StaleWeightsError, WeightlibError, at_resource_limits, stale_note
 from weightlib.lazy.sources import sources, unaliased
+from weightlib.lazy.steps import discarded
 from weightlib.lazy.storage import Storage
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.loading.locks import locked
 from weightlib.loading.pickling import picklable
+from weightlib.runtime.devices import CPU
 from weightlib.runtime.executor import Executor
+from weightlib.runtime.memory import allocate
 
 #: A part of a tensor: its corner and its sizes.
 Region: TypeAlias = tuple[Shape, ...]
@@ -70,7 +73,7 @@ class Destination:
         """Try all that can fail before the first write: fetching the files of `values`, and the `checks` of data."""
         places = {id(tensor.storage): tensor.storage for value in values for tensor in sources(value)}
         executor.prepare([file for file in places.values() if isinstance(file, Storage)])
-        executor.tensors(checks, torch.device("cpu"))
+        executor.fill(list(map(_where_its_data_is, checks)))
 
     def write(
         self, writes: Sequence[Write], executor: Executor, others: Sequence[tuple[Lazy, torch.Tensor]] = ()
@@ -108,6 +111,14 @@ class Destination:
         if isinstance(error, WeightlibError):
             raise _stale_error(type(error), error.problems, stale) from error
         raise StaleWeightsError(repr(error), stale=stale) from error
+
+
+def _where_its_data_is(check: Lazy) -> tuple[Lazy, torch.Tensor]:
+    """A fill that runs a check, without fetching tensors from their device."""
+    data = next((tensor.storage for tensor in sources(check)), None)
+    device = data.device if isinstance(data, torch.Tensor) else CPU
+    value = check if device == CPU else discarded(check)
+    return value, allocate(value.shape, value.dtype, device)
 
 
 def _shaped(target: torch.Tensor, value: Lazy) -> torch.Tensor:

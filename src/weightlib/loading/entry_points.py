@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from weightlib.checkpoint import Source
 from weightlib.errors import ConfigError
 from weightlib.keywords import FillOptions, LoadOptions
-from weightlib.loading.group import LoadGroup
+from weightlib.loading.group import LoadGroup, asked_device
 from weightlib.loading.live_module import updating_module
 from weightlib.loading.module_fill import FillReport, ModuleFill, plan_for_module
 from weightlib.loading.plan import Plan, load_weights
@@ -42,7 +42,7 @@ def load(
     With a `group`, all of its ranks must call this, and they share the reading.
     `post_process(module, tensors)` runs last, on the device, once for each module.
     """
-    started, ranks = time.perf_counter(), LoadGroup(group)
+    started, ranks = time.perf_counter(), LoadGroup(group, asked_device(config, options))
     with ranks.together():
         planned = plan(source, config, **options)
     return load_weights(planned, ranks, post_process, started)
@@ -65,7 +65,7 @@ def load_into(
     of tensors to leave out and of parameters to leave unfilled. A failure after the first write raises
     `StaleWeightsError`.
     """
-    started, ranks = time.perf_counter(), LoadGroup(group)
+    started, ranks = time.perf_counter(), LoadGroup(group, asked_device(config, options))
     with ranks.together():
         if not isinstance(module, nn.Module):
             raise ConfigError(f"load_into takes an nn.Module and then a source, not a {type(module).__name__}")

@@ -1,11 +1,16 @@
 """One code path for a rank that loads alone, and for ranks that share the reading."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import torch
 
 from weightlib.checkpoint import Checkpoint
+from weightlib.errors import ConfigError
 from weightlib.options import LoadConfig
 from weightlib.planner.rank_plan import RankPlan
+from weightlib.runtime.devices import CPU
 from weightlib.runtime.executor import Executor
 
 if TYPE_CHECKING:
@@ -16,18 +21,27 @@ if TYPE_CHECKING:
 
 def lone_executor(options: LoadConfig, progress: bool = False) -> Executor:
     """For reading that no other rank takes part in."""
-    return Executor(options.reader, progress)
+    return Executor(options.reader, progress, options.compute)
+
+
+def asked_device(config: LoadConfig | None, options: Mapping[str, Any]) -> torch.device:
+    """The `device` option, before it is known whether all are valid: a group needs it to share that error too."""
+    try:
+        return LoadConfig(device=options.get("device", getattr(config, "device", CPU))).device
+    except ConfigError:
+        return CPU
 
 
 class LoadGroup:
     """The ranks of a process group, or with `None` this one alone."""
 
-    def __init__(self, group: "ProcessGroup | None") -> None:
+    def __init__(self, group: "ProcessGroup | None", device: torch.device = CPU) -> None:
+        """`device` is where this rank loads to."""
         self._team: Team | None = None
         if group is not None:
             from weightlib import cluster
 
-            self._team = cluster.Team(group)
+            self._team = cluster.Team(group, device)
 
     def together(self) -> AbstractContextManager[object]:
         """An error in the block, on any rank, is raised on all."""

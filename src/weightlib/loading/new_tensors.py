@@ -13,9 +13,9 @@ from weightlib.loading.group import lone_executor
 from weightlib.loading.mapped import mapped_tensors
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
+from weightlib.runtime.devices import wait_for
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.memory import allocate
-from weightlib.runtime.staging import wait_for
 from weightlib.weights.module import PostProcess
 from weightlib.weights.stored import same_bits
 

@@ -38,7 +38,7 @@ class Plan(RankPlan):
 
     def run(self, *, group: "ProcessGroup | None" = None, post_process: PostProcess | None = None) -> Weights:
         """Read the tensors. The arguments are those of `load`."""
-        return load_weights(self, LoadGroup(group), post_process, time.perf_counter())
+        return load_weights(self, LoadGroup(group, self.config.device), post_process, time.perf_counter())
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self.names)} tensors, {self.nbytes:,} bytes, from {self.checkpoint.name}>"

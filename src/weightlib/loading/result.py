@@ -94,7 +94,7 @@ class Weights(Mapping[str, torch.Tensor]):
         after the first write raises `StaleWeightsError`, and any later reload that succeeds mends those tensors.
         """
         started = time.perf_counter()
-        bytes_read = reload(self._resident, source, partial, changes, LoadGroup(group))
+        bytes_read = reload(self._resident, source, partial, changes, LoadGroup(group, self._resident.options.device))
         self.stats = LoadStats(bytes_read, self.stats.bytes_kept, time.perf_counter() - started)
         return self
 

@@ -17,8 +17,8 @@ from weightlib.loading.resident import Resident
 from weightlib.planner.callables import CallableWeight
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
+from weightlib.runtime.devices import wait_for
 from weightlib.runtime.executor import Executor
-from weightlib.runtime.staging import wait_for
 from weightlib.weights.contents import is_ordinary_float
 from weightlib.weights.stored import all_equal
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from weightlib.errors import AdapterError
+from weightlib.lazy.flags import holds
 from weightlib.lazy.geometry import IN, OUT, Along, elementwise
 from weightlib.lazy.steps import Box, Operand
 from weightlib.lazy.tensor import Lazy
@@ -31,7 +32,7 @@ class Dora(LoraWeight):
         more = [Operand(magnitude if update.turned else target.in_block(magnitude), (Along(outputs),))]
         if original is not values:
             more.append(Operand(original, elementwise(2)))
-        return update.step("merge DoRA", rescale, values, *more, reduces=(inputs,))
+        return update.step("merge DoRA", rescale, values, *more, reduces=(inputs,), any_device=True)
 
 
 def _rescale(origin: Origin, scale: float, weight: float, inputs: int, _: Box, *tiles: torch.Tensor) -> torch.Tensor:
@@ -41,7 +42,7 @@ def _rescale(origin: Origin, scale: float, weight: float, inputs: int, _: Box, *
     # As in PEFT, earlier adapters take no part in the norm.
     direction = add_product(origin, scale, before[0], b, a) if before else merged
     norms = torch.linalg.vector_norm(direction, dim=inputs, keepdim=True)
-    if not norms.all():
+    if not holds(norms.all()):
         raise AdapterError(
             f"{origin.adapter} leaves an output of {origin.module} all zero, which DoRA cannot "
             "rescale. Check that the adapter was trained on this model"

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from weightlib.errors import AdapterError
+from weightlib.lazy.flags import is_within
 from weightlib.lazy.geometry import IN, OUT, Along, elementwise
 from weightlib.lazy.steps import Operand, Result, Step, reshape
 from weightlib.lazy.tensor import Lazy, Shape
@@ -42,13 +43,18 @@ class Update(NamedTuple):
         values: Lazy,
         *more: Operand,
         reduces: tuple[int, ...] = (),
+        any_device: bool = False,
     ) -> Lazy:
-        """New values for the block, from `function(box, tile of values, tile of b, tile of a, *tiles of more)`."""
+        """New values for the block, from `function(box, tile of values, tile of b, tile of a, *tiles of more)`.
+
+        The tiles are CPU tensors, unless `any_device` lets them be on the load's device.
+        """
         rank, matrix = self.target.entry.rank, elementwise(2)
         factors = [Operand(self.b, (Along(OUT), rank)), Operand(self.a, (rank, Along(IN)))]
         operands, results = [Operand(values, matrix), *factors, *more], [Result(accumulator(values.dtype), matrix)]
         label = f"{label} into {self.target.stored.label()}"
-        return Step(label, values.shape[-2:], operands, results, function, reduces, values.shape[:-2]).outputs()[0]
+        shape, batch = values.shape[-2:], values.shape[:-2]
+        return Step(label, shape, operands, results, function, reduces, batch, any_device).outputs()[0]
 
     def added(self, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor, weight: float = 1.0) -> torch.Tensor:
         """`tile + weight * scale * b @ a`, in at least float32."""
@@ -60,6 +66,9 @@ def add_product(origin: Origin, scale: float, tile: torch.Tensor, b: torch.Tenso
     total = tile.to(accumulator(tile.dtype), copy=True)
     if not a.dtype == b.dtype == total.dtype:
         a, b = a.to(total.dtype), b.to(total.dtype)
+    if total.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        # The process has let cuBLAS round float32 factors to ten bits, and that setting is not ours to change.
+        return total.add_((b * scale).double() @ a.double())
     # Not as `alpha`: MKL applies that before or after the sum by the tile's shape, so a split would change bits.
     return total.addmm_(b * scale, a)
 
@@ -70,6 +79,8 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def check_finite(origin: Origin, *tensors: torch.Tensor) -> None:
     for tensor in tensors:
+        if not tensor.is_cpu and is_within(tensor, _LARGEST_UPDATE):
+            continue
         # A sum is the cheapest test. If only the sum overflows, the full one follows.
         if not math.isfinite(tensor.sum().item()) and not tensor.isfinite().all():
             others = " or a later expert" * origin.has_several_experts
@@ -82,6 +93,9 @@ def check_finite(origin: Origin, *tensors: torch.Tensor) -> None:
 def check_fits(origin: Origin, scale: float, *factors: torch.Tensor) -> None:
     """Refuse factors whose scaled product may not be finite, which is far cheaper than testing the product."""
     bound = max(abs(scale), 1.0) * origin.rank
+    harmless = (_LARGEST_UPDATE / bound / 2) ** (1 / len(factors))
+    if not factors[0].is_cpu and harmless >= 1 and all(is_within(factor, harmless) for factor in factors):
+        return
     for factor in factors:
         low, high = factor.aminmax()
         bound *= max(high.item(), -low.item(), 1.0)  # NaN, being first, wins.

@@ -18,7 +18,8 @@ class PlainLora(LoraWeight):
     def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
         if not self.quant.weight:
             return values
-        return update.step("merge LoRA", partial(_add, update.target.origin, self.quant.weight * update.scale), values)
+        add = partial(_add, update.target.origin, self.quant.weight * update.scale)
+        return update.step("merge LoRA", add, values, any_device=True)
 
 
 def _add(origin: Origin, scale: float, _: Box, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> torch.Tensor:

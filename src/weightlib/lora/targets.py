@@ -237,7 +237,9 @@ def _reordered(value: Lazy, axis: int, order: Selection) -> Lazy:
     gather = partial(_gather, axis, torch.tensor(list(order), device="cpu").argsort())
     geometry = elementwise(len(value.shape))
     operands, results = [Operand(value, geometry)], [Result(value.dtype, geometry)]
-    return Step("reorder", value.shape, operands, results, gather, (axis - len(value.shape),)).outputs()[0]
+    return Step(
+        "reorder", value.shape, operands, results, gather, (axis - len(value.shape),), any_device=True
+    ).outputs()[0]
 
 
 def _gather(axis: int, index: torch.Tensor, _: Box, tensor: torch.Tensor) -> torch.Tensor:

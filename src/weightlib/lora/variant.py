@@ -121,7 +121,7 @@ def _with_bias(values: Lazy, bias: Lazy, target: Target) -> Lazy:
     add = partial(_add_bias, target.origin, scale)
     geometry = elementwise(len(values.shape))
     operands = [Operand(values, geometry), Operand(bias, geometry)]
-    return Step("merge lora_bias", values.shape, operands, [Result(dtype, geometry)], add).outputs()[0]
+    return Step("merge lora_bias", values.shape, operands, [Result(dtype, geometry)], add, any_device=True).outputs()[0]
 
 
 def _add_bias(origin: Origin, scale: float, _: Box, base: torch.Tensor, change: torch.Tensor) -> torch.Tensor:

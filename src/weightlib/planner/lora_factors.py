@@ -134,7 +134,12 @@ def _scaled(value: Lazy, factor: float) -> Lazy:
     multiply = partial(_multiply, factor)
     geometry = elementwise(len(value.shape))
     step = Step(
-        "scale", value.shape, [Operand(value, geometry)], [Result(accumulator(value.dtype), geometry)], multiply
+        "scale",
+        value.shape,
+        [Operand(value, geometry)],
+        [Result(accumulator(value.dtype), geometry)],
+        multiply,
+        any_device=True,
     )
     return step.outputs()[0].to(value.dtype)
 

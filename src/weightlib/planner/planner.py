@@ -18,7 +18,7 @@ from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.share import Share, reductions_of, share_of
 from weightlib.planner.slicing import Dimensions
 from weightlib.planner.ties import find_ties
-from weightlib.runtime.staging import check_device
+from weightlib.runtime.devices import check_device
 from weightlib.splits import Mesh
 from weightlib.weights.family import TEXT, Family
 from weightlib.weights.module import Leaf, WeightModule, check_not_overridden

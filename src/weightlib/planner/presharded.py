@@ -15,7 +15,7 @@ from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.rankfile import RANGES, PackedRecord, RankRecord, ShardManifest, share_options
 from weightlib.planner.share import Share
 from weightlib.planner.ties import Ties
-from weightlib.runtime.staging import check_device
+from weightlib.runtime.devices import check_device
 from weightlib.weights.names import any_of
 from weightlib.weights.quant import restore_format
 

@@ -20,7 +20,7 @@ METADATA_KEY = "weightlib"
 #: The fields of `Share` that are ranges.
 RANGES = ("layers", "heads", "kv_heads", "vocab")
 #: The options that say how or where to load, and leave a rank's values as they are.
-_NOT_RECORDED = frozenset({"device", "revision", "reader", "progress", "mmap", "dp_size"})
+_NOT_RECORDED = frozenset({"device", "revision", "reader", "compute", "progress", "mmap", "dp_size"})
 _FIRST_OPTIONS = {
     *("tp_size", "pp_size", "pp_boundaries", "ep_size", "expert_placement", "ffn_tp_size", "moe_tp_size"),
     *("hidden_tp_size", "split_vocab", "bias_on_rank0", "vision", "layout", "dtype", "lora", "dequantize"),

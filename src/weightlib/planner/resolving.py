@@ -12,7 +12,7 @@ from weightlib.planner.model import bind_model
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.share import Share
-from weightlib.runtime.staging import check_device
+from weightlib.runtime.devices import check_device
 from weightlib.weights.contents import is_ordinary_float
 from weightlib.weights.family import find_family
 from weightlib.weights.names import any_of, module_of

@@ -1,6 +1,7 @@
 """AWQ in its gemm layout: four-bit fields packed along the output, in an interleaved order."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Annotated, Any, Literal
 
 import torch
@@ -61,11 +62,15 @@ class Awq(QuantWeight):
             Component("qzeros", (groups, Along(OUT, 8)), [torch.int32]),
             Component("scales", (groups, Along(OUT))),
         ]
-        return QuantFormat(name, params, components, decode)
+        return QuantFormat(name, params, components, decode, any_device=True)
+
+
+@cache  # Copying them to a device waits for it.
+def _shifts(device: torch.device) -> torch.Tensor:
+    return torch.tensor(_SHIFTS, dtype=torch.int32, device=device)[:, None]
 
 
 def _rows(words: torch.Tensor, count: int) -> torch.Tensor:
     """The fields of [n, out / 8] words, as float32 [out, n]."""
-    shifts = torch.tensor(_SHIFTS, dtype=torch.int32, device=words.device)
-    fields = words.T.contiguous()[:, None] >> shifts[:, None]
+    fields = words.T.contiguous()[:, None] >> _shifts(words.device)
     return fields.bitwise_and_(15).flatten(0, 1)[:count].float()

@@ -102,13 +102,15 @@ class BitsAndBytes(QuantWeight):
             return _by_rows(stored, state, name, unpacks)
         components = [Component(key, shape, [dtype]) for key, (shape, dtype) in state.tensors().items()]
         components.append(Component(name, stored.require(name).shape[-1:], [torch.uint8]))
-        return ShapedFormat("bitsandbytes", state.params, components, state.decode, shape=state.shape)
+        return ShapedFormat("bitsandbytes", state.params, components, state.decode, shape=state.shape, any_device=True)
 
     @classmethod
     def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:
         # Only the names matter here, and `decode` is told the shape.
         state = State.parse({**params, "dtype": "float32", "shape": (1, 1)}, name)
-        return QuantFormat(name, params, [Component(key, (1,)) for key in state.tensors()], state.decode)
+        return QuantFormat(
+            name, params, [Component(key, (1,)) for key in state.tensors()], state.decode, any_device=True
+        )
 
 
 def _read_state(stored: StoredModule, name: str) -> State:
@@ -144,7 +146,7 @@ def _by_rows(stored: StoredModule, state: State, name: str, unpacks: bool) -> Qu
         Component(_MAP, (16,)),
         Component(name, (), derive=state.rewritten, source=lambda _: None),
     ]
-    return ShapedFormat("bitsandbytes", flat.params, components, flat.decode, shape=state.shape)
+    return ShapedFormat("bitsandbytes", flat.params, components, flat.decode, shape=state.shape, any_device=True)
 
 
 def _row_scales(stored: StoredModule, state: State, width: int) -> Lazy:
@@ -160,7 +162,7 @@ def _row_scales(stored: StoredModule, state: State, width: int) -> Lazy:
     operands = [Operand(absmax, geometry if aligned else ())]
     operands += [Operand(stored.require(name)) for name in _NESTED if state.nested_blocksize]
     return Step(
-        "expand absmax", state.shape, operands, [Result(torch.float32, geometry)], expand, batch=batch
+        "expand absmax", state.shape, operands, [Result(torch.float32, geometry)], expand, batch=batch, any_device=True
     ).outputs()[0]
 
 

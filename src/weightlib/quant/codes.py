@@ -37,7 +37,7 @@ def unpack(packed: torch.Tensor, bits: int, count: int) -> torch.Tensor:
 
 def widen(values: torch.Tensor) -> torch.Tensor:
     """Float32 values of integers or floats of any width."""
-    if values.itemsize > 1 or not values.is_floating_point():
+    if values.itemsize > 1 or not values.is_floating_point() or values.is_cuda:
         return values.to(torch.float32, copy=True)
     # On a CPU, torch converts one-byte floats nine times slower than it looks up pairs of them.
     data = values.reshape(-1).contiguous().view(torch.uint8)
@@ -86,10 +86,10 @@ def _byte_table(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 @cache
 def _pair_table(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    return pairs(_byte_table(dtype, device))
+    return pairs(_byte_table(dtype, torch.device("cpu"))).to(device)
 
 
 @cache
 def _fp4_table(device: torch.device) -> torch.Tensor:
-    magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float32, device=device)
-    return pairs(torch.cat([magnitudes, -magnitudes]))
+    magnitudes = torch.tensor(_FP4_MAGNITUDES, dtype=torch.float32, device="cpu")
+    return pairs(torch.cat([magnitudes, -magnitudes])).to(device)

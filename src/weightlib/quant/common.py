@@ -8,6 +8,7 @@ import torch
 from pydantic import AfterValidator, Field, StrictInt
 
 from weightlib.errors import QuantError
+from weightlib.lazy.flags import holds
 from weightlib.lazy.geometry import IN, Along, elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Lazy
@@ -68,18 +69,21 @@ def group_index(name: str, group_size: int) -> Component:
         verify = partial(_in_range, label, -(-value.shape[-1] // group_size))
         along = elementwise(1)
         operands, results = [Operand(value, along)], [Result(value.dtype, along)]
-        return Step(f"check {name}", value.shape[-1:], operands, results, verify, batch=value.shape[:-1]).outputs()[0]
+        shape, batch = value.shape[-1:], value.shape[:-1]
+        return Step(f"check {name}", shape, operands, results, verify, batch=batch, any_device=True).outputs()[0]
 
     return Component(name, (Along(IN),), source=checked)
 
 
 def _in_range(label: str, groups: int, _: Box, index: torch.Tensor) -> torch.Tensor:
-    if index.min() < 0 or index.max() >= groups:
+    # On a device the verdict comes later, and by then a bad index would have brought down the whole context.
+    safe = index.clamp(0, groups - 1)
+    if not holds((safe == index).all()):
         raise QuantError(
             f"{label} names a group outside 0 to {groups - 1}: "
             "check that the group_size belongs to these files, and that they are not damaged"
         )
-    return index
+    return safe
 
 
 def scale_by_index(

@@ -64,7 +64,7 @@ def _format(params: Mapping[str, Any], inputs: list[Component]) -> QuantFormat:
         Component("weight", (Along(OUT), Along(IN)), FP8),
         Component(scale, grid.geometry, (*FLOATS, *EXPONENTS)),
     ]
-    return QuantFormat("fp8", params, components + inputs, decode, keeps_axis_order=True)
+    return QuantFormat("fp8", params, components + inputs, decode, keeps_axis_order=True, any_device=True)
 
 
 def _is_scalar(stored: StoredModule, name: str) -> bool:

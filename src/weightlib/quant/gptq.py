@@ -113,7 +113,7 @@ def gptq_format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
     elif has_index:
         in_order = partial(_in_order, group)
         components.append(Component("g_idx", (Along(IN),), [torch.int32, torch.int64], derive=in_order))
-    return QuantFormat("gptq", params, components, decode)
+    return QuantFormat("gptq", params, components, decode, any_device=True)
 
 
 @lru_cache(maxsize=64)

@@ -86,4 +86,4 @@ def _format(params: Mapping[str, Any], inputs: list[Component]) -> QuantFormat:
             Component("weight", (Along(OUT), Along(IN)), [torch.float8_e4m3fn]),
             Component("weight_scale", grid.geometry),
         ]
-    return QuantFormat("modelopt", params, components + inputs, decode, keeps_axis_order=True)
+    return QuantFormat("modelopt", params, components + inputs, decode, keeps_axis_order=True, any_device=True)

@@ -32,4 +32,4 @@ class Mxfp4(QuantWeight):
             Component("blocks", (Along(OUT), Along(IN, 32), 16), [torch.uint8]),
             Component("scales", _GRID.geometry, EXPONENTS),
         ]
-        return QuantFormat(name, params, components, _decode)
+        return QuantFormat(name, params, components, _decode, any_device=True)

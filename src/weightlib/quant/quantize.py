@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from weightlib.errors import QuantError, ReadError
+from weightlib.lazy.flags import holds
 from weightlib.lazy.geometry import cell_shape, elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.quant import IN, OUT, Grid, StoredModule
@@ -25,7 +26,7 @@ _SCHEMES: dict[str, dict[str, Any]] = {
     "int8_channel": {"strategy": "channel"},
     "int4_group": {"num_bits": 4, "strategy": "group", "group_size": 128},
 }
-_SLAB_ELEMENTS = 1 << 20
+_SLAB_ELEMENTS, _DEVICE_SLAB_ELEMENTS = 1 << 20, 16 << 20
 
 
 def _settings(name: str) -> dict[str, Any] | None:
@@ -82,6 +83,7 @@ class RoundToNearest(Quantizer):
             [Result(weight.dtypes[0], weight.geometry), Result(plain.dtype, scale.geometry)],
             partial(_quantize, scheme, stored.label()),
             batch=plain.shape[:-2],
+            any_device=True,
         )
         tensors = dict(zip((weight.name, scale.name), step.outputs(), strict=True))
         return Packed(layout, plain.shape, tensors, plain.checks, {} if scale.geometry else {scale.name: (1,)})
@@ -92,13 +94,15 @@ def _quantize(scheme: Scheme, name: str, _: Box, values: torch.Tensor) -> tuple[
     grid, is_float = scheme.grid, scheme.type == "float"
     low, high = (-448, 448) if is_float else (-(1 << scheme.num_bits - 1), (1 << scheme.num_bits - 1) - 1)
     peaks = _peaks(values, grid)
-    if not peaks.isfinite().all():
+    if not holds(peaks.isfinite().all()):
         raise ReadError(f"{name} holds NaN or infinity, so it cannot be quantized: repair the checkpoint")
-    scales = peaks / ((high - low) / 2)
+    # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
+    scales = peaks / torch.full_like(peaks, (high - low) / 2)
     scales.masked_fill_(scales == 0, torch.finfo(scales.dtype).eps)
 
     # One scale for a whole matrix makes it one tile, so the temporaries are bounded here.
-    height = len(values) if grid.rows else max(_SLAB_ELEMENTS // values.shape[IN], 1)
+    slab_elements = _SLAB_ELEMENTS if values.is_cpu else _DEVICE_SLAB_ELEMENTS
+    height = len(values) if grid.rows else max(slab_elements // values.shape[IN], 1)
     codes = torch.empty_like(values, dtype=torch.float8_e4m3fn if is_float else torch.int8)
     for slab, target in zip(values.split(height), codes.split(height), strict=True):
         scaled = slab.clone()

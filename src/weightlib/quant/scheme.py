@@ -107,7 +107,9 @@ class Scheme(Settings):
             "input_activations": activations,
         }
         components += extras
-        return QuantFormat("compressed-tensors", params, components, decode, keeps_axis_order=weight.name == "weight")
+        return QuantFormat(
+            "compressed-tensors", params, components, decode, keeps_axis_order=weight.name == "weight", any_device=True
+        )
 
     @property
     def _scale_dtypes(self) -> tuple[torch.dtype, ...]:

@@ -6,32 +6,46 @@ from functools import cache
 import torch
 
 from weightlib.errors import ReadError
+from weightlib.lazy.flags import is_within
+
+#: float8_e4m3fn has no infinity, and torch may turn what is too large into 448. Up to here, that is rounding.
+_SATURATES_ABOVE = {torch.float8_e4m3fn: 464.0}
 
 
 def convert(target: torch.Tensor, source: torch.Tensor, name: str) -> None:
-    """`target.copy_(source)`, refusing a finite value that the target's dtype turns into infinity."""
+    """`target.copy_(source)`, refusing a finite value that is too large for the target's dtype."""
     if target.dtype == source.dtype and target.itemsize == 1:
         # Some one-byte types have no strided copy kernel.
         target.view(torch.uint8).copy_(source.view(torch.uint8))
         return
     target.copy_(source)
-    if _narrows(source.dtype, target.dtype) and not _surely_finite(target):
-        source = source.to(target.device)
-        lost = source.isfinite() & target.isinf()
-        if lost.any():
-            raise ReadError(
-                f"{name}: the value {source[lost][0].item():g} overflows {target.dtype}; "
-                "load with a dtype of wider range, such as bfloat16 or float32"
-            )
+    if _narrows(source.dtype, target.dtype) and source.numel() and not _surely_fits(target, source):
+        _check_range(source.cpu(), target.dtype, name)
 
 
 @cache
 def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
-    if not (source.is_floating_point and target.is_floating_point) or min(source.itemsize, target.itemsize) < 2:
+    if source == target or not target.is_floating_point or source == torch.bool or source.is_complex:
         return False
-    return torch.finfo(source).max > torch.finfo(target).max
+    return (torch.finfo(source) if source.is_floating_point else torch.iinfo(source)).max > torch.finfo(target).max
 
 
-def _surely_finite(tensor: torch.Tensor) -> bool:
-    # A sum is the cheapest pass that an infinity survives. If only the sum overflows, the full test follows.
-    return math.isfinite(tensor.sum().item())
+def _surely_fits(target: torch.Tensor, source: torch.Tensor) -> bool:
+    if target.is_cpu and target.itemsize > 1:
+        # A sum is the cheapest pass that an infinity survives. If only the sum overflows, the full test follows.
+        return math.isfinite(target.sum().item())
+    return is_within(source, torch.finfo(target.dtype).max)
+
+
+def _check_range(source: torch.Tensor, dtype: torch.dtype, name: str) -> None:
+    """The one judge of overflow, on the CPU wherever the cast ran."""
+    values = source if source.is_floating_point() and source.itemsize > 1 else source.float()
+    lost = ~source.to(dtype).float().isfinite()
+    if dtype in _SATURATES_ABOVE:
+        lost |= values.abs() > _SATURATES_ABOVE[dtype]
+    lost &= values.isfinite()
+    if lost.any():
+        raise ReadError(
+            f"{name}: the value {values[lost][0].item():g} overflows {dtype}; "
+            "load with a dtype of wider range, such as bfloat16 or float32"
+        )

@@ -8,7 +8,7 @@ import ctypes
 import os
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -138,9 +138,10 @@ class Window:
         #: Where the file's first byte would be, or `None` if mapping was refused.
         self._origin = origin
 
-    def gather(self, offsets: NDArray[np.int64], length: int, destination: int) -> bool:
-        """Copy `length` bytes from each file offset, the last being the highest, to `destination` onwards."""
-        if self._origin is None or not linux.gather(offsets + self._origin, length, destination):
+    def gather(self, starts: Sequence[int], steps: NDArray[np.int64], length: int, destination: int) -> bool:
+        """`linux.gather` from offsets in the file. The last start and the last step are the highest."""
+        origin = self._origin
+        if origin is None or not linux.gather([origin + start for start in starts], steps, length, destination):
             return False
         # After a truncation, the rest of the last page reads as zeros.
-        return os.fstat(self._fd).st_size >= int(offsets[-1]) + length
+        return os.fstat(self._fd).st_size >= starts[-1] + int(steps[-1]) + length

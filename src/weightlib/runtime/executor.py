@@ -1,7 +1,8 @@
 """The one executor: writes lazy tensors into real ones, in parallel and in bounded memory."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 
@@ -9,13 +10,14 @@ from weightlib.collector import collector_paused
 from weightlib.lazy.storage import Storage, StoredTensor, read_bytes
 from weightlib.lazy.tensor import Lazy
 from weightlib.lazy.views import row_major, strides_of
-from weightlib.runtime import staging
+from weightlib.runtime import devices
 from weightlib.runtime.batches import batched
+from weightlib.runtime.lanes import Lane
 from weightlib.runtime.memory import allocate, bytes_of
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.reader import Reader
-from weightlib.runtime.routing import Router
-from weightlib.runtime.tasks import CopyTask, Fill, Task, tasks_for
+from weightlib.runtime.routing import Router, placed
+from weightlib.runtime.tasks import CopyTask, Fill, Task, Transfer, tasks_for
 from weightlib.runtime.workers import Budget, run_in_threads
 
 SCRATCH_BYTES = 40 << 20
@@ -26,12 +28,14 @@ _PARALLEL_DOWNLOADS = 4
 
 
 class Executor:
-    """Runs one load. `bytes_read` adds up over its calls."""
+    """Runs one load. `bytes_read` adds up over its calls, and a device's streams and buffers are kept between them."""
 
-    def __init__(self, method: str = "auto", progress: bool = False) -> None:
+    def __init__(self, method: str = "auto", progress: bool = False, compute: str = "auto") -> None:
         self.bytes_read = 0
         self._method = method
         self._progress = progress
+        self._compute = compute
+        self._lanes: dict[torch.device, list[Lane]] = {}
 
     def tensors(self, values: Sequence[Lazy], device: torch.device) -> list[torch.Tensor]:
         """New tensors with these values."""
@@ -40,17 +44,11 @@ class Executor:
         return tensors
 
     def fill(self, fills: Iterable[Fill]) -> None:
-        """Write each lazy tensor into its target."""
+        """Write each lazy tensor into its target, after the work on this thread's stream, and wait for the writes."""
         fills = [(lazy, target.detach()) for lazy, target in fills if not target.is_meta]
-        devices = {target.device for _, target in fills}
-        # Padding is written on the device itself, outside the ring and its waits.
-        for device in devices:
-            staging.wait_for(device)
         with collector_paused():
             tasks = list(tasks_for(fills))
         self.run(tasks)
-        for device in devices:
-            staging.wait_for(device)
 
     def prepare(self, files: Sequence[Storage]) -> None:
         """Fetch the files that need it, and raise if any has changed, before anything is written."""
@@ -61,10 +59,9 @@ class Executor:
 
     def run(self, tasks: Sequence[Task]) -> None:
         """Run tasks in the order of their bytes in the files."""
-        ordered, sources = survey(tasks)
+        ordered, sources = survey([placed(task, self._compute) for task in tasks])
         try:
             with self.reading(sources) as reader:
-                ordered = list(batched(ordered, reader))
                 self.perform(ordered, reader)
         finally:
             ordered.clear()  # A worker's traceback reaches this list, and through it every output.
@@ -75,7 +72,7 @@ class Executor:
         held = {id(tensor.storage): tensor.storage for tensor in sources}.values()
         files = [storage for storage in held if isinstance(storage, Storage)]
         for device in {storage.device for storage in held if isinstance(storage, torch.Tensor)}:
-            staging.wait_for(device)
+            devices.wait_for(device)
         unprepared = [file for file in files if type(file).prepare is not Storage.prepare]
         run_in_threads(lambda file: file.prepare(), unprepared, _PARALLEL_DOWNLOADS)
         with contextlib.closing(Reader(files, self._method)) as reader:
@@ -85,27 +82,39 @@ class Executor:
             storage.check_unchanged()
 
     def perform(self, tasks: Sequence[Task], reader: Reader) -> None:
-        """Run tasks on threads, with `reader` doing their copies from files to host memory."""
-        budget = Budget(SCRATCH_BYTES)
-        with (
-            contextlib.closing(Router(reader.read)) as router,
-            progress_bar(lambda: sum(task.nbytes for task in tasks), self._progress) as bar,
-        ):
+        """Run `placed` tasks on threads, with `reader` doing their copies from files to host memory."""
+        try:
+            with (
+                contextlib.closing(Router(reader, self._lanes, self._compute)) as router,
+                progress_bar(lambda: sum(task.nbytes for task in tasks), self._progress) as bar,
+            ):
+                _run_on_cpu(batched(router.run_on_devices(tasks, bar), reader), reader, router.transfer, bar)
+        except BaseException as error:
+            # A kept error must not keep buffers or outputs alive.
+            while self._lanes:
+                self._lanes.popitem()[1].clear()
+            for raised in filter(None, (error, error.__cause__)):
+                traceback.clear_frames(raised.__traceback__)
+            raise
 
-            def work(task: Task) -> None:
-                scratch = task.scratch_bytes
-                with budget.reserve(scratch) if scratch >= _SLIGHT_BYTES else contextlib.nullcontext():
-                    task.run(router.transfer)
-                if bar is not None:
-                    bar(task.nbytes)
 
-            slight, usual, hungry = _by_weight(tasks, reader)
-            most = max((task.scratch_bytes for task in usual), default=0)
-            run_in_threads(work, usual, reader.threads, for_one=slight, scratch=most)
-            if hungry:
-                needs = sorted(task.scratch_bytes for task in hungry)
-                threads = min(max(SCRATCH_BYTES // needs[len(needs) // 2], 1), _HUNGRY_THREADS)
-                run_in_threads(work, hungry, threads, scratch=needs[-1])
+def _run_on_cpu(tasks: Sequence[Task], reader: Reader, transfer: Transfer, bar: Callable[[int], None] | None) -> None:
+    budget = Budget(SCRATCH_BYTES)
+
+    def work(task: Task) -> None:
+        scratch = task.scratch_bytes
+        with budget.reserve(scratch) if scratch >= _SLIGHT_BYTES else contextlib.nullcontext():
+            task.run(transfer)
+        if bar is not None:
+            bar(task.nbytes)
+
+    slight, usual, hungry = _by_weight(tasks, reader)
+    most = max((task.scratch_bytes for task in usual), default=0)
+    run_in_threads(work, usual, reader.threads, for_one=slight, scratch=most)
+    if hungry:
+        needs = sorted(task.scratch_bytes for task in hungry)
+        threads = min(max(SCRATCH_BYTES // needs[len(needs) // 2], 1), _HUNGRY_THREADS)
+        run_in_threads(work, hungry, threads, scratch=needs[-1])
 
 
 def _by_weight(tasks: Sequence[Task], reader: Reader) -> tuple[list[Task], list[Task], list[Task]]:

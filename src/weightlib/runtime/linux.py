@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,19 +78,22 @@ def read_needs_disk(fd: int, offset: int) -> bool:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock > before
 
 
-def gather(sources: NDArray[np.int64], length: int, destination: int) -> bool:
-    """Copy `length` bytes from each address in `sources` to consecutive places from `destination` on.
+def gather(starts: Sequence[int], steps: NDArray[np.int64], length: int, destination: int) -> bool:
+    """Copy `length` bytes from each of `steps` past each address in `starts`, to `destination` onwards.
 
     The kernel does the copying, so a mapped page that has left its file is a failure and not SIGBUS.
     This process "writes" to itself, since Linux pins the far side's pages piece by piece, which is slow,
     and copies the near side's directly.
     """
-    pieces = np.empty((len(sources), 2), np.int64)
-    pieces[:, 0], pieces[:, 1] = sources, length
-    table, pid = pieces.ctypes.data, os.getpid()
-    for first in range(0, len(pieces), _IOV_MAX):
-        count = min(_IOV_MAX, len(pieces) - first)
-        whole = (ctypes.c_size_t * 2)(destination + first * length, count * length)
+    total = len(starts) * len(steps)
+    pieces = np.empty((len(starts), len(steps), 2), np.int64)
+    pieces.fill(length)
+    for number, start in enumerate(starts):
+        np.add(steps, start, out=pieces[number, :, 0])
+    table, pid, whole = pieces.ctypes.data, os.getpid(), (ctypes.c_size_t * 2)()
+    for first in range(0, total, _IOV_MAX):
+        count = min(_IOV_MAX, total - first)
+        whole[0], whole[1] = destination + first * length, count * length
         if _libc.process_vm_writev(pid, table + first * 16, count, whole, 1, 0) != count * length:
             return False
     return True

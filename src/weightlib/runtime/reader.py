@@ -13,7 +13,7 @@ import contextlib
 import ctypes
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -83,6 +83,9 @@ class Reader:
         except BaseException:
             self.close()
             raise
+        #: Whether `read_ranges` may bypass the page cache, and so needs whole blocks around each range.
+        self.wants_blocks = self.waits and (method == "direct" or self._bypass_cache)
+        self.wants_blocks &= not all(storage.remote for storage in storages)
         #: How many threads keep these storages busy.
         self.threads = MAX_THREADS if self.waits else min(max(usable_cpus(), 2), MAX_THREADS)
 
@@ -104,6 +107,30 @@ class Reader:
                 self._read_directly(handle, copy)
             else:
                 self._read_plainly(handle, copy, runs.gap >= _LOCAL_GAP, _TILE)
+
+    def read_ranges(self, storage: Storage, ranges: Sequence[Sequence[int]], memory: memoryview) -> None:
+        """Read each (start, position, length) of a file into page-aligned `memory`, with no second copy."""
+        with self._handles.of(storage) as handle:
+            disk = handle if self.waits and isinstance(handle, DiskFile) else None
+            for start, position, nbytes in ranges:
+                is_direct = disk and self._wants_direct(disk, start, nbytes) and self.wants_blocks
+                if not (disk and is_direct and disk.read_direct(start, nbytes, memory[position - start % BLOCK :])):
+                    _read_range(handle, start, memory[position : position + nbytes])
+        self._count(sum([nbytes for _, _, nbytes in ranges]))
+
+    def gather(self, storage: Storage, starts: Sequence[int], runs: Runs, address: int) -> bool:
+        """Pack cached views like `runs.view`, which begin at the ascending `starts`, into memory. It may decline."""
+        span, nbytes = runs.view.span, len(starts) * runs.view.nbytes
+        if not self._can_gather or (runs.length < _SHORT_RUN and nbytes > runs.length * _RUNS_PER_GATHER):
+            return False
+        with self._handles.of(storage) as file:
+            if not (isinstance(file, DiskFile) and file.is_cached(starts[-1], span)):
+                return False
+            with file.window(starts[0], starts[-1] + span - starts[0]) as window:
+                if not window.gather(starts, runs.steps(), runs.length, address):
+                    return False
+        self._count(nbytes)
+        return True
 
     @contextlib.contextmanager
     def holding(self, storage: Storage, start: int, stop: int) -> Iterator[None]:
@@ -166,11 +193,8 @@ class Reader:
     def _read_plainly(self, handle: Handle, copy: Copy, skip_gaps: bool, tile: int) -> None:
         view, target = copy
         if _is_verbatim(copy):
-            memory, start = bytes_of(target), view.start
-            request = len(memory) if isinstance(handle, DiskFile) else _REMOTE_REQUEST
-            for done in range(0, len(memory), request):
-                handle.read_into(start + done, memory[done : done + request])
-            self._count(len(memory))
+            _read_range(handle, view.start, bytes_of(target))
+            self._count(target.nbytes)
             return
         for piece, part in copy.split(tile, count_gaps=not skip_gaps):
             if not skip_gaps:
@@ -209,7 +233,7 @@ class Reader:
         for piece, part in copy.split(tile if in_place else min(tile, _TILE)):
             runs = Runs.of(piece)
             destination = part.data_ptr() if in_place else self._scratch.address
-            if not window.gather(runs.offsets(), runs.length, destination):
+            if not window.gather([piece.start], runs.steps(), runs.length, destination):
                 return False
             if not in_place:
                 self._convert_packed(piece, part)
@@ -255,6 +279,14 @@ class Reader:
         if self._thread.scratch is None:
             self._thread.scratch = Scratch(BUFFER_BYTES + -BUFFER_BYTES % BLOCK + 3 * BLOCK)
         return self._thread.scratch
+
+
+def _read_range(handle: Handle, start: int, memory: memoryview) -> None:
+    if isinstance(handle, DiskFile):
+        handle.read_into(start, memory)
+        return
+    for done in range(0, len(memory), _REMOTE_REQUEST):
+        handle.read_into(start + done, memory[done : done + _REMOTE_REQUEST])
 
 
 def _takes_bytes(copy: Copy) -> bool:

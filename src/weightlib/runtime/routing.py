@@ -1,49 +1,144 @@
-"""Sends each copy the way that its two ends need: from a file or from memory, to the host or through a ring."""
+"""Decides where each task runs, and sends each copy the way that its two ends need."""
 
-import threading
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 
+from weightlib.collector import collector_paused
 from weightlib.lazy.views import Copy
-from weightlib.runtime import staging
-from weightlib.runtime.convert import convert
+from weightlib.runtime import devices
+from weightlib.runtime.devices import CPU
+from weightlib.runtime.lanes import Lane
+from weightlib.runtime.pipeline import DeviceThread, Pipeline, copy_from_memory
+from weightlib.runtime.reader import Reader
+from weightlib.runtime.served import ServedTask, unserved
+from weightlib.runtime.tasks import CopyTask, StackTask, StepTask, Task, ZeroTask
+from weightlib.runtime.waves import Waves, is_on_host
+from weightlib.runtime.workers import run_in_threads
+
+
+def computes_on(device: torch.device, compute: str) -> bool:
+    """`compute` is `LoadConfig.compute`. A device without streams shares its memory with the CPU, and lacks much."""
+    return device != CPU and (compute == "device" or (compute == "auto" and devices.has_streams(device)))
+
+
+def placed(task: Task, compute: str) -> Task:
+    """The task, on the device that it writes to if it is a step that may run there."""
+    if not isinstance(task, StepTask) or task.wanted[0].target.is_cpu or not task.step.runs_anywhere:
+        return task
+    device, *others = destinations(task)
+    return task._replace(device=device) if computes_on(device, compute) and not others else task
+
+
+def destinations(task: Task) -> set[torch.device]:
+    """The devices that a task writes to."""
+    task = unserved(task)
+    if isinstance(task, StepTask):
+        return {wanted.target.device for wanted in task.wanted}
+    if isinstance(task, CopyTask):
+        return {task.copy.target.device}
+    if isinstance(task, StackTask):
+        return {task.targets.device}
+    return {task.target.device if isinstance(task, ZeroTask) else CPU}
+
+
+class _Job(NamedTuple):
+    run: Callable[[], None]
+    nbytes: int
 
 
 class Router:
-    def __init__(self, read: Callable[[Copy], None]) -> None:
-        self._read = read
-        self._lock = threading.Lock()
-        self._rings: dict[torch.device, staging.Ring | None] = {}
+    """One run. `run_on_devices` does what devices can, and leaves the rest to be run on the CPU with `transfer`."""
+
+    def __init__(self, reader: Reader, lanes: dict[torch.device, list[Lane]], compute: str) -> None:
+        self._reader, self._lanes, self._compute = reader, lanes, compute
+        self._thread = DeviceThread()
+        self._pipelines: dict[torch.device, Pipeline] = {}
+        self._waves: list[Waves] = []
+
+    def run_on_devices(self, tasks: Sequence[Task], advance: Callable[[int], None] | None) -> list[Task]:
+        """Returns the tasks for the CPU."""
+        by_device: dict[torch.device, list[Task]] = defaultdict(list)
+        for_cpu = []
+        for task in tasks:
+            written = () if type(task) is CopyTask and task.copy.target.is_cpu else destinations(task) - {CPU}
+            for device in written:
+                by_device[device].append(task)
+            if not (written and self._needs_no_cpu(task)):
+                for_cpu.append(task)
+        jobs = [job for device, own in by_device.items() for job in self._open(device, own)]
+
+        def work(job: _Job) -> None:
+            job.run()
+            if advance is not None:
+                advance(job.nbytes)
+
+        try:
+            run_in_threads(work, jobs, self._reader.threads)
+        finally:
+            jobs.clear()  # A worker's traceback reaches this list, and through it every output.
+        return [*(_on_cpu(task) for waves in self._waves for task in waves.left_to_the_cpu()), *for_cpu]
 
     def transfer(self, copy: Copy) -> None:
-        ring = self._ring(copy.target.device)
-        storage = copy.view.tensor.storage
-        if ring is None or (isinstance(storage, torch.Tensor) and not storage.is_cpu):
-            self._direct(copy)
+        if copy.target.is_cpu:
+            self._to_host(copy)
         else:
-            ring.transfer(copy, self._direct)
+            self._pipelines[copy.target.device].upload(copy, self._to_host)
 
     def close(self) -> None:
-        for device, ring in self._rings.items():
-            if ring is not None:
-                ring.close()
-            staging.wait_for(device)
+        self._thread.close()
+        for pipeline in self._pipelines.values():
+            pipeline.close()
+        for waves in self._waves:
+            waves.close()
 
-    def _direct(self, copy: Copy) -> None:
-        tensor, offset, shape, strides = copy.view
-        if isinstance(tensor.storage, torch.Tensor):
-            source = tensor.storage.as_strided(shape, strides, int(tensor.storage.storage_offset()) + offset)
-            convert(copy.target, source, tensor.name)
+    def _needs_no_cpu(self, task: Task) -> bool:
+        task = unserved(task)
+        if isinstance(task, CopyTask):
+            view, target = task.copy
+            return (
+                view.tensor.dtype == target.dtype or not is_on_host(view) or computes_on(target.device, self._compute)
+            )
+        return not isinstance(task, StepTask) or task.device != CPU
+
+    def _open(self, device: torch.device, tasks: Sequence[Task]) -> list[_Job]:
+        """Open a pipeline for the tasks that write to `device`."""
+        nbytes = sum(task.nbytes for task in tasks)
+        pipeline = Pipeline(device, nbytes, self._lanes.setdefault(device, []), self._reader, self._thread)
+        waves = Waves(pipeline)
+        self._pipelines[device] = pipeline
+        self._waves.append(waves)
+        plain, computed = [], []
+        for task in tasks:
+            if isinstance(task, StackTask) or (isinstance(task, CopyTask) and _is_upload(task.copy)):
+                plain.append(task)
+            elif self._needs_no_cpu(task):
+                computed.append(task)
+        with collector_paused():
+            shipments = pipeline.pack(plain)
+        jobs = [_Job(partial(pipeline.ship, shipment), shipment.nbytes) for shipment in shipments]
+        jobs += [_Job(partial(waves.run, wave), sum(task.nbytes for task in wave)) for wave in waves.divide(computed)]
+        pipeline.open([job.nbytes for job in jobs] + [0] * (len(tasks) - len(plain) - len(computed)))
+        return jobs
+
+    def _to_host(self, copy: Copy) -> None:
+        storage = copy.view.tensor.storage
+        if not isinstance(storage, torch.Tensor):
+            self._reader.read(copy)
+        elif storage.is_cpu or devices.has_streams(storage.device):
+            copy_from_memory(copy)
         else:
-            self._read(copy)
+            self._thread.call(copy_from_memory, copy)
 
-    def _ring(self, device: torch.device) -> staging.Ring | None:
-        if device not in self._rings:
-            with self._lock:
-                if device not in self._rings:
-                    # The targets' memory may still be in use by work that the caller has queued.
-                    staging.wait_for(device)
-                    link = staging.link_to(device)
-                    self._rings[device] = None if link is None else staging.Ring(link)
-        return self._rings[device]
+
+def _is_upload(copy: Copy) -> bool:
+    return copy.view.tensor.dtype == copy.target.dtype and is_on_host(copy.view)
+
+
+def _on_cpu(task: Task) -> Task:
+    if isinstance(task, ServedTask):
+        return task._replace(task=_on_cpu(task.task))
+    return task._replace(device=CPU) if isinstance(task, StepTask) else task

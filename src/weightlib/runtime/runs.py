@@ -1,5 +1,6 @@
 """A strided view as equally long runs of contiguous bytes."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -31,9 +32,17 @@ class Runs(NamedTuple):
 
     def offsets(self) -> NDArray[np.int64]:
         """Where each run starts in the storage, in the view's order."""
+        return self.steps() + self.view.start
+
+    def steps(self) -> NDArray[np.int64]:
+        """How far each run is from the first."""
         tensor, _, shape, strides = self.view
-        offsets = np.array(self.view.start, np.int64)
-        for axis in range(self.outer_axes):
-            steps = np.arange(shape[axis], dtype=np.int64) * (strides[axis] * tensor.dtype.itemsize)
-            offsets = offsets[..., None] + steps
-        return offsets.reshape(-1)
+        return _steps(shape[: self.outer_axes], strides[: self.outer_axes], tensor.dtype.itemsize)
+
+
+@lru_cache(maxsize=16)  # Every layer asks the same.
+def _steps(counts: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> NDArray[np.int64]:
+    steps = np.array(0, np.int64)
+    for count, stride in zip(counts, strides, strict=True):
+        steps = steps[..., None] + np.arange(count, dtype=np.int64) * (stride * itemsize)
+    return steps.reshape(-1)

@@ -11,15 +11,19 @@ import torch
 from weightlib.lazy.geometry import Along, cell_shape, following
 from weightlib.lazy.sources import indices, sources
 from weightlib.lazy.steps import Box, Step
-from weightlib.lazy.storage import StoredTensor
+from weightlib.lazy.storage import Storage, StoredTensor
 from weightlib.lazy.tensor import Computed, Lazy, Patch, Stack, covering, in_memory
 from weightlib.lazy.views import Copy, View, copy_of
+from weightlib.runtime.devices import CPU
+from weightlib.runtime.tiles import Wanted, boxes, tiles
 from weightlib.splits import Run
 
 COPY_BYTES = 16 << 20
 TASK_ELEMENTS = 16 << 20
 #: A step's temporaries should stay in the cache, yet outweigh the Python that drives them.
 TILE_ELEMENTS = 768 << 10
+#: On a device they should outweigh the launching of kernels. Nested steps divide this among them.
+DEVICE_TILE_ELEMENTS = 16 << 20
 #: An operand, a float32 result and one more temporary.
 _SCRATCH_PER_ELEMENT = 12
 
@@ -68,6 +72,37 @@ class CopyTask(NamedTuple):
         transfer(self.copy)
 
 
+class StackTask(NamedTuple):
+    """The same part of several tensors in files, for a device. A task for each would cost more than its copy."""
+
+    #: The part of the first tensor.
+    first: View
+    tensors: Sequence[StoredTensor]
+    #: Has a leading axis for the tensors, and their dtype.
+    targets: torch.Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.targets.nbytes
+
+    @property
+    def scratch_bytes(self) -> int:
+        return 0
+
+    def sources(self) -> Sequence[StoredTensor]:
+        return self.tensors
+
+    def views(self) -> Iterator[View]:
+        return (self.first._replace(tensor=tensor) for tensor in self.tensors)
+
+    def copies(self) -> Iterator[Copy]:
+        return map(Copy, self.views(), self.targets.unbind())
+
+    def run(self, transfer: Transfer) -> None:
+        for copy in self.copies():
+            transfer(copy)
+
+
 class ZeroTask(NamedTuple):
     target: torch.Tensor
 
@@ -90,19 +125,13 @@ class ZeroTask(NamedTuple):
         (self.target.view(torch.uint8) if self.target.itemsize == 1 else self.target).zero_()
 
 
-class _Wanted(NamedTuple):
-    """A part of a step's result, and where it goes. `target` has the result's axes."""
-
-    result: int
-    runs: tuple[Run, ...]
-    target: torch.Tensor
-
-
 class StepTask(NamedTuple):
     step: Step
     element: int
     box: Box
-    wanted: Sequence[_Wanted]
+    wanted: Sequence[Wanted]
+    #: Where the function runs.
+    device: torch.device = CPU
 
     @property
     def nbytes(self) -> int:
@@ -110,7 +139,7 @@ class StepTask(NamedTuple):
 
     @property
     def scratch_bytes(self) -> int:
-        tile = next(_tiles(self.step, self.box, TILE_ELEMENTS))
+        tile = next(self._tiles())
         return _SCRATCH_PER_ELEMENT * self.step.depth * math.prod(map(len, tile))
 
     def sources(self) -> Sequence[StoredTensor]:
@@ -120,12 +149,12 @@ class StepTask(NamedTuple):
     def views(self) -> Iterator[View]:
         for _, fresh in self._fresh_operands():
             for operand in fresh.values():
-                yield from views_of(operand)
+                yield from views_of(operand, self.device)
 
     def run(self, transfer: Transfer) -> None:
         tensors: dict[int, torch.Tensor] = {}
         for tile, fresh in self._fresh_operands():
-            tensors |= {n: evaluate(operand, transfer) for n, operand in fresh.items()}
+            tensors |= {n: evaluate(operand, transfer, self.device) for n, operand in fresh.items()}
             self._write(tile, self.step.function(tile, *tensors.values()), transfer)
 
     def _write(self, tile: Box, computed: torch.Tensor | Sequence[torch.Tensor], transfer: Transfer) -> None:
@@ -135,10 +164,14 @@ class StepTask(NamedTuple):
         for result, runs, target in self._parts(tile):
             transfer(copy_of(in_memory(results[result], self.step.label), runs, target))
 
+    def _tiles(self) -> Iterator[Box]:
+        limit = TILE_ELEMENTS if self.device == CPU else DEVICE_TILE_ELEMENTS // self.step.depth
+        return tiles(self.step, self.box, limit)
+
     def _fresh_operands(self) -> Iterator[tuple[Box, dict[int, Lazy]]]:
         """Each tile, with the operands that differ from the previous tile's."""
         previous: Box | None = None
-        for tile in _tiles(self.step, self.box, TILE_ELEMENTS):
+        for tile in self._tiles():
             fresh = {
                 n: self.step.operand_tile(operand, self.element, tile)
                 for n, operand in enumerate(self.step.operands)
@@ -147,7 +180,7 @@ class StepTask(NamedTuple):
             yield tile, fresh
             previous = tile
 
-    def _parts(self, box: Box) -> Iterator[_Wanted]:
+    def _parts(self, box: Box) -> Iterator[Wanted]:
         """The wanted parts inside `box`, with indices that count from its corner."""
         for result, runs, target in self.wanted:
             pieces = []
@@ -159,7 +192,7 @@ class StepTask(NamedTuple):
                     pieces.append([(0, run)])
             for piece in itertools.product(*pieces):
                 region = tuple(slice(position, position + run.size) for position, run in piece)
-                yield _Wanted(result, tuple(run for _, run in piece), target[region] if region else target)
+                yield Wanted(result, tuple(run for _, run in piece), target[region] if region else target)
 
     def _check(self, tile: Box, results: Sequence[torch.Tensor]) -> None:
         # Strided copies would read the wrong elements of a misshapen result without complaint.
@@ -169,9 +202,9 @@ class StepTask(NamedTuple):
                 raise ValueError(f"{self.step.label} returned shape {tuple(result.shape)}, not {expected}")
 
 
-def tasks_for(fills: Iterable[Fill]) -> Iterator[Task]:
+def tasks_for(fills: Iterable[Fill], steps_on: torch.device = CPU) -> Iterator[Task]:
     """Tasks that together write every element of every target once."""
-    wanted: dict[tuple[Step, int], list[_Wanted]] = defaultdict(list)
+    wanted: dict[tuple[Step, int], list[Wanted]] = defaultdict(list)
     for lazy, tensor in fills:
         if lazy.shape != tensor.shape:
             raise ValueError(f"cannot write shape {lazy.shape} into shape {tuple(tensor.shape)}")
@@ -182,29 +215,41 @@ def tasks_for(fills: Iterable[Fill]) -> Iterator[Task]:
             elif isinstance(source, StoredTensor):
                 yield from map(CopyTask, copy_of(source, runs, target).split(COPY_BYTES))
             elif isinstance(source, Stack):
-                for index, element in _elements(runs[0], target):
-                    yield from map(CopyTask, copy_of(source.tensors[index], runs[1:], element).split(COPY_BYTES))
+                yield from _stack_tasks([source.tensors[index] for index in indices(runs[0])], runs[1:], target)
             else:
                 _want(source, runs, target, wanted)
     # Everything wanted of a step is gathered first, so that a tile is computed once for all its uses.
     for (step, index), parts in wanted.items():
-        for box in _boxes(step, parts):
-            for chunk in _tiles(step, box, TASK_ELEMENTS):
-                yield StepTask(step, index, chunk, parts)
+        for box in boxes(step, parts):
+            for chunk in tiles(step, box, TASK_ELEMENTS):
+                yield StepTask(step, index, chunk, parts, steps_on)
 
 
-def evaluate(lazy: Lazy, transfer: Transfer) -> torch.Tensor:
-    """Compute a lazy tensor on the CPU, in this thread."""
-    tensor = torch.empty(lazy.shape, dtype=lazy.dtype, device="cpu")
-    for task in tasks_for([(lazy, tensor)]):
+def evaluate(lazy: Lazy, transfer: Transfer, device: torch.device = CPU) -> torch.Tensor:
+    """Compute a lazy tensor in this thread."""
+    tensor = torch.empty(lazy.shape, dtype=lazy.dtype, device=device)
+    for task in tasks_for([(lazy, tensor)], device):
         task.run(transfer)
     return tensor
 
 
-def views_of(lazy: Lazy) -> Iterator[View]:
+def views_of(lazy: Lazy, device: torch.device = CPU) -> Iterator[View]:
     """What `evaluate` reads."""
-    for task in tasks_for([(lazy, torch.empty(lazy.shape, dtype=lazy.dtype, device="meta"))]):
+    for task in tasks_for([(lazy, torch.empty(lazy.shape, dtype=lazy.dtype, device="meta"))], device):
         yield from task.views()
+
+
+def _stack_tasks(tensors: Sequence[StoredTensor], runs: tuple[Run, ...], targets: torch.Tensor) -> Iterator[Task]:
+    if not targets.is_cpu and len(tensors) > 1 and targets.nbytes <= len(tensors) * COPY_BYTES:
+        files = {id(tensor.storage): tensor.storage for tensor in tensors}.values()
+        is_uniform = {(tensor.dtype, tensor.strides) for tensor in tensors} == {(targets.dtype, tensors[0].strides)}
+        if is_uniform and all(isinstance(file, Storage) for file in files):
+            view, first = copy_of(tensors[0], runs, targets[0])
+            shape, strides = (len(tensors), *first.shape), (targets.stride(0), *first.stride())
+            yield StackTask(view, tensors, targets.as_strided(shape, strides))
+            return
+    for tensor, target in zip(tensors, targets.unbind(), strict=True):
+        yield from map(CopyTask, copy_of(tensor, runs, target).split(COPY_BYTES))
 
 
 def _region(patch: Patch, tensor: torch.Tensor) -> torch.Tensor:
@@ -227,52 +272,10 @@ def _want(
     source: Computed,
     runs: tuple[Run, ...],
     target: torch.Tensor,
-    wanted: dict[tuple[Step, int], list[_Wanted]],
+    wanted: dict[tuple[Step, int], list[Wanted]],
 ) -> None:
     if not source.step.batch:
-        wanted[source.step, 0].append(_Wanted(source.result, runs, target))
+        wanted[source.step, 0].append(Wanted(source.result, runs, target))
         return
     for index, element in _elements(runs[0], target):
-        wanted[source.step, index].append(_Wanted(source.result, runs[1:], element))
-
-
-def _boxes(step: Step, parts: Sequence[_Wanted]) -> Iterator[Box]:
-    """Disjoint boxes, aligned to the step's grain, that cover the wanted parts."""
-    spans: list[list[range]] = [[] for _ in step.shape]
-    for part in parts:
-        geometry = step.results[part.result].geometry
-        needed = [range(size) for size in step.shape]
-        for position, along in following(geometry):
-            run, grain = part.runs[position + len(geometry)], step.grain[along.axis]
-            start = run.start // along.cells * along.elements
-            stop = -(-run.stop // along.cells) * along.elements
-            needed[along.axis] = range(start - start % grain, min(stop + -stop % grain, step.shape[along.axis]))
-        for axis, span in enumerate(needed):
-            spans[axis].append(span)
-    return itertools.product(*map(_merged, spans))
-
-
-def _merged(spans: list[range]) -> list[range]:
-    merged: list[range] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        if merged and span.start <= merged[-1].stop:
-            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
-        else:
-            merged.append(span)
-    return merged
-
-
-def _tiles(step: Step, box: Box, limit: int) -> Iterator[Box]:
-    """Slabs of `box` of about `limit` elements, across the axis that keeps their bytes together."""
-    divisible = [axis for axis in range(-len(box), 0) if len(box[axis]) > step.grain[axis]]
-    elements = math.prod(map(len, box))
-    if elements <= limit or not divisible:
-        yield box
-        return
-    axis = step.slow_axis if step.slow_axis in divisible else divisible[0]
-    edges, grain = box[axis], step.grain[axis]
-    thickness = max(limit * len(edges) // elements // grain, 1) * grain
-    tile = list(box)
-    for start in range(edges.start, edges.stop, thickness):
-        tile[axis] = range(start, min(start + thickness, edges.stop))
-        yield from _tiles(step, tuple(tile), limit)
+        wanted[source.step, index].append(Wanted(source.result, runs[1:], element))

@@ -51,7 +51,7 @@ class QuantFormat:
     params: Mapping[str, Any]
     #: The packed weight comes first.
     components: Sequence[Component]
-    #: Gives float32 values of the given [out, in] shape from matching tiles of the components, on any device.
+    #: Gives float32 values of the given [out, in] shape from matching tiles of the components.
     #: Scalars arrive as [1, 1] or [out, 1], and derived components do not arrive.
     decode: Callable[[Mapping[str, torch.Tensor], Shape], torch.Tensor] = field(compare=False)
     _: KW_ONLY
@@ -59,6 +59,8 @@ class QuantFormat:
     multiple: tuple[int, int] = (1, 1)
     #: The components keep the float weight's axis order, so they are [in, out] where the family's weights are.
     keeps_axis_order: bool = False
+    #: A load may call `decode` with tensors on its device. Otherwise it passes CPU tensors.
+    any_device: bool = field(default=False, compare=False)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
@@ -108,6 +110,7 @@ class Packed(NamedTuple):
             [Result(torch.float32, elementwise(2))],
             decode,
             batch=self.shape[:-2],
+            any_device=self.format.any_device,
         )
         halves = (t.dtype for t in self.tensors.values() if t.dtype in (torch.float16, torch.bfloat16))
         return Plain(step.outputs()[0], next(halves, fallback), self.checks)

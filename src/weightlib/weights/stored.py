@@ -8,6 +8,7 @@ import torch
 
 from weightlib.checkpoint import StoredTensor
 from weightlib.errors import CheckpointError, WeightlibError
+from weightlib.lazy.flags import holds
 from weightlib.lazy.geometry import elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.storage import Pieces
@@ -197,7 +198,9 @@ def all_equal(values: Sequence[Lazy], problem: str, error: type[WeightlibError] 
     geometry = elementwise(len(first.shape))
     operands = [Operand(value, geometry) for value in values]
     compare = partial(_first_if_equal, error, problem)
-    return Step("compare", first.shape, operands, [Result(first.dtype, geometry)], compare).outputs()[0]
+    return Step("compare", first.shape, operands, [Result(first.dtype, geometry)], compare, any_device=True).outputs()[
+        0
+    ]
 
 
 def _first_if_equal(
@@ -211,4 +214,5 @@ def _first_if_equal(
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    return torch.equal(first.reshape(-1).view(torch.uint8), second.reshape(-1).view(torch.uint8))
+    first, second = (tensor.reshape(-1).view(torch.uint8) for tensor in (first, second))
+    return torch.equal(first, second) if first.is_cpu else holds((first == second).all())

@@ -11,6 +11,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from weightlib.integrations.tracing.layout import Layout, span_of, storage_key, strided_parts
+from weightlib.runtime.devices import on_callers_streams
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.tasks import Fill
 
@@ -154,7 +155,8 @@ class Writes:
             self._await_batch()
             self._running = dict(self._take())
             waves = _in_waves(found for running in self._running.values() for found in running)
-            self._batch = self._pool.submit(_run, waves, executor)
+            written = {target.device for wave in waves for _, target in wave}
+            self._batch = self._pool.submit(on_callers_streams(_run, written), waves, executor)
 
     def _await_batch(self) -> None:
         if self._batch is not None:

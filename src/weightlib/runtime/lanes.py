@@ -1,0 +1,72 @@
+"""One worker's way to a device: a stream, two pinned slots that take turns, and a landing buffer on the device."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from weightlib.runtime import devices
+from weightlib.runtime.devices import Fence
+from weightlib.runtime.memory import allocate, bytes_of
+
+
+class Slot:
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.bytes = devices.host_buffer(nbytes, device)
+        self.memory, self.address = bytes_of(self.bytes), self.bytes.data_ptr()
+        self.sent = Fence(device)
+
+    def tensor(self, position: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return self.bytes[position : position + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+
+class Lane:
+    def __init__(self, device: torch.device, nbytes: int) -> None:
+        """Call it on the caller's stream: torch would keep freed memory for this lane's stream alone."""
+        self._device, self.nbytes = device, nbytes
+        self._landing = allocate((nbytes,), torch.uint8, device)
+        self._slots: list[Slot] = []
+        self.stream = torch.Stream(device) if devices.has_streams(device) else None
+
+    def free_slot(self) -> Slot:
+        """The slot that was not sent last, once its own last copy has finished."""
+        if len(self._slots) < 2:
+            self._slots.insert(0, Slot(self.nbytes, self._device))
+        else:
+            self._slots.reverse()
+            self._slots[0].sent.block_thread()
+        return self._slots[0]
+
+    def send(self, slot: Slot, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
+        """Start one copy over the bus. A part is a position in the slot, a length, and a target in words."""
+        first, stop = parts[0][0], parts[-1][0] + parts[-1][1]
+        host, non_blocking = slot.bytes[first:stop], self.stream is not None
+        if len(parts) == 1 and parts[0][2].is_contiguous():
+            parts[0][2].copy_(host, non_blocking=non_blocking)
+        else:
+            self._scatter(self._landing[first:stop].copy_(host, non_blocking=non_blocking), parts)
+        slot.sent.record()
+
+    def _scatter(self, landed: torch.Tensor, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
+        sizes: list[int] = []
+        numbers = []
+        end = parts[0][0]
+        for position, nbytes, _ in parts:
+            if position > end:
+                sizes.append(position - end)
+            numbers.append(len(sizes))
+            sizes.append(nbytes)
+            end = position + nbytes
+        cut = landed.split_with_sizes(sizes)
+        targets, sources = [], []
+        for number, (position, _, target) in zip(numbers, parts, strict=True):
+            if target.is_contiguous():
+                targets.append(target)
+                sources.append(cut[number])
+            else:
+                # torch needs each element on a multiple of its size.
+                source = cut[number].clone() if position % target.itemsize else cut[number]
+                target.copy_(source.view(target.dtype).view(target.shape))
+        if targets:
+            # One kernel for all, as long as all are dense and have one dtype.
+            torch._foreach_copy_(targets, sources)
