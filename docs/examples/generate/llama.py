@@ -11,11 +11,11 @@ class ShardedLlama:
         self.config, self.rotary, self.activation = config, rotary, activation
 
     def next_token(self, tokens):
-        rows = self.share.vocab
+        rows, table = self.share.vocab, self.weights["model.embed_tokens.weight"]
+        tokens = tokens.to(table.device)
         is_mine = (tokens >= rows.start) & (tokens < rows.stop)
-        x = self.weights["model.embed_tokens.weight"][(tokens - rows.start) * is_mine] * is_mine[:, None]
-        dist.all_reduce(x)
-        cos, sin = self.rotary(x, torch.arange(len(tokens))[None])
+        x = summed(table[(tokens - rows.start) * is_mine] * is_mine[:, None])
+        cos, sin = (part.to(x.device) for part in self.rotary(x.cpu(), torch.arange(len(tokens))[None]))
         for index in self.share.layers:
             layer = f"model.layers.{index}"
             x = x + self.attention(self.norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn", cos[0], sin[0])
@@ -23,8 +23,7 @@ class ShardedLlama:
         # Rows past the rank's real vocabulary are padding, and must not compete.
         logits = torch.zeros(self.config.vocab_size)
         logits[rows.start : rows.stop] = self.linear(self.norm(x[-1], "model.norm"), "lm_head")[: len(rows)]
-        dist.all_reduce(logits)
-        return logits.argmax()
+        return summed(logits).argmax()
 
     def attention(self, x, name, cos, sin):
         heads, kv_heads = len(self.share.heads), len(self.share.kv_heads)
@@ -44,12 +43,17 @@ class ShardedLlama:
 
     def summed_linear(self, x, name):
         """The bias is whole on every rank, so it is added after the sum."""
-        partial = F.linear(x, self.weights[f"{name}.weight"])
-        dist.all_reduce(partial)
-        return partial + self.weights.get(f"{name}.bias", 0)
+        return summed(F.linear(x, self.weights[f"{name}.weight"])) + self.weights.get(f"{name}.bias", 0)
 
     def norm(self, x, name):
         return F.rms_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], self.config.rms_norm_eps)
+
+
+def summed(x):
+    """Over the ranks. It goes through the host, since NCCL would need a GPU for each."""
+    total = x.cpu()
+    dist.all_reduce(total)
+    return total.to(x.device)
 
 
 def rotate(x, cos, sin):

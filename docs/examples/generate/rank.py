@@ -12,20 +12,26 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from weightlib import load
 
-model, new_tokens = sys.argv[1], int(sys.argv[2])
+model, new_tokens, device = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 torch.set_grad_enabled(False)
 transformers.logging.disable_progress_bar()
 dist.init_process_group("gloo")
 rank, size = dist.get_rank(), dist.get_world_size()
+if device == "cuda":
+    torch.cuda.set_device(rank % torch.cuda.device_count())
 
 # float32, since in bfloat16 the order of the ranks' sums can change a close choice between two tokens.
-weights = load(model, tp_size=size, tp_rank=rank, layout="fused", dtype="float32", dequantize=True, progress=False)
+options = {"layout": "fused", "dtype": "float32", "dequantize": True, "progress": False}
+weights = load(model, tp_size=size, tp_rank=rank, device=device, **options)
+place = f" on {torch.cuda.get_device_name()}" if device == "cuda" else ""
 
 all_stats = [None] * size
 dist.all_gather_object(all_stats, weights.stats)
 for number, stats in enumerate(all_stats if rank == 0 else []):
     read, kept = stats.bytes_read / 2**20, stats.bytes_kept / 2**20
-    print(f"rank {number}: read {read:.1f} MiB, kept {kept:.1f} MiB as float32, {stats.seconds:.2f} s", flush=True)
+    print(
+        f"rank {number}: read {read:.1f} MiB, kept {kept:.1f} MiB as float32{place}, {stats.seconds:.2f} s", flush=True
+    )
 
 config = transformers.AutoConfig.from_pretrained(model)
 has_tokenizer = not Path(model).is_dir() or any(Path(model).glob("tokenizer*"))
