@@ -1,14 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DEVICE ?= cpu
+SIMULATOR := -m tests.simcuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-models lint bench test-gpu test-vllm
+.PHONY: demo test test-models lint bench bench-ceiling gpu-kit test-gpu test-vllm
 .PRECIOUS: $(VENV)/.has-%
 
+# Without a GPU, DEVICE=cuda is the simulated device.
 demo: $(VENV)/.has-demo
-	$(BIN)/python docs/examples/generate/launch.py "$(MODEL)" $(ARGS)
+	$(BIN)/python $(if $(filter cuda,$(DEVICE)),$(SIMULATOR) --unless-gpu) \
+		docs/examples/generate/launch.py "$(MODEL)" --device $(DEVICE) $(ARGS)
 
 test: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
@@ -25,11 +29,18 @@ lint: $(VENV)/.has-test $(VENV)/.has-lint
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
-# Installs nothing: it uses the GPU machine's own Python, torch and pytest.
+# The host's ceiling for loads onto a GPU. It needs none.
+bench-ceiling: $(VENV)/.has-demo
+	$(BIN)/python $(SIMULATOR) -m benchmarks.ceiling $(ARGS)
+
+gpu-kit:
+	$(PYTHON) benchmarks/kit.py gather $(ARGS)
+
+# Needs no network: it uses the machine's own Python and torch, and takes what else is missing from gpu-kit/.
 test-gpu:
-	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'no CUDA device'"
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m pytest -m gpu $$(grep -rl 'mark\.gpu' tests --include='test_*.py')
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks --device cuda $(ARGS)
+	$(PYTHON) benchmarks/kit.py install
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu-site$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(PYTHON) $(if $(SIMULATE),$(SIMULATOR)) -m benchmarks.gpu $(if $(SIMULATE),--model llama-tiny) $(ARGS)
 
 test-vllm:
 	tests/vllm/run $(ARGS)

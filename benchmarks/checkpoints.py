@@ -5,7 +5,9 @@ import math
 import os
 import shutil
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
 LLAMA = {
     "model_type": "llama",
@@ -30,6 +32,21 @@ MOE = LLAMA | {
     "num_experts_per_tok": 8,
     "moe_intermediate_size": 256,
     "vocab_size": 4096,
+}
+LLAMA_8B = LLAMA | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
+LLAMA_70B = LLAMA_8B | {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_attention_heads": 64,
+}
+QWEN3_30B = MOE | {
+    "num_hidden_layers": 48,
+    "hidden_size": 2048,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "moe_intermediate_size": 768,
+    "vocab_size": 151936,
 }
 DEEPSEEK = {
     "model_type": "deepseek_v3",
@@ -57,9 +74,14 @@ _SPECS = {
     "llama": {"like": LLAMA, "shards": 4},
     "moe": {"like": MOE, "shards": 4},
     "llama-large": {"like": LLAMA | {"num_hidden_layers": 70}, "shards": 16, "sparse": True},
+    "llama-70b": {"like": LLAMA_70B, "shards": 30, "sparse": True},
+    "qwen3-30b-a3b": {"like": QWEN3_30B, "shards": 16, "sparse": True},
     "deepseek": {"like": DEEPSEEK, "shards": 163, "sparse": True},
     "deepseek-half": {"like": DEEPSEEK | {"num_hidden_layers": 32}, "shards": 82, "sparse": True},
 }
+#: For a GPU, and for a rehearsal.
+FILLED = {"llama-8b": LLAMA_8B, "llama-tiny": LLAMA | {"num_hidden_layers": 1, "hidden_size": 512, "vocab_size": 1024}}
+_NOISE_BYTES = (16 << 20) + 2
 
 
 def default_folder() -> Path:
@@ -83,6 +105,36 @@ def prepare(name: str, folder: Path) -> Path:
     return draft.rename(path)
 
 
+def prepare_filled(name: str, folder: Path) -> Path:
+    """Repeats one block of random values, so that it is made as fast as the disk takes it."""
+    path = folder / name
+    if path.exists():
+        return path
+    import torch
+
+    from weightlib.tools import synth
+
+    draft = folder / f"{name}.draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    synth(draft, like=FILLED[name], dtype="bfloat16", shards=4, sparse=True)
+    values = torch.randn(_NOISE_BYTES // 2, generator=torch.Generator().manual_seed(0)) / 50
+    noise = memoryview(values.bfloat16().view(torch.uint8).numpy())
+
+    def fill(file: str) -> None:
+        header = read_header(file)[1]
+        with open(file, "wb") as stream:
+            _write_header(stream, header)
+            size = max(entry["data_offsets"][1] for entry in header.values())
+            for done in range(0, size, len(noise)):
+                stream.write(noise[: size - done])
+            stream.flush()
+            os.fsync(stream.fileno())  # Dirty pages cannot be evicted.
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(fill, weight_files(draft)))
+    return draft.rename(path)
+
+
 def weight_files(path: Path) -> list[str]:
     return sorted(str(file) for file in path.glob("*.safetensors"))
 
@@ -100,6 +152,13 @@ def read_header(file: str) -> tuple[int, dict]:
         tensors = json.loads(stream.read(length))
     tensors.pop("__metadata__", None)
     return 8 + length, tensors
+
+
+def _write_header(stream: BinaryIO, header: dict) -> None:
+    """Padded as safetensors pads it."""
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    stream.write(struct.pack("<Q", len(text)) + text)
 
 
 def _as_published(path: Path) -> None:
@@ -126,11 +185,9 @@ def _to_block_fp8(path: Path) -> None:
             start, end = end, end + math.prod(shape) * _ITEMSIZE[dtype]
             header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
             weight_map[name] = os.path.basename(file)
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
         with open(file, "wb") as stream:
-            stream.write(struct.pack("<Q", len(text)) + text)
-            stream.truncate(8 + len(text) + end)
+            _write_header(stream, header)
+            stream.truncate(stream.tell() + end)
     config = json.loads((path / "config.json").read_text()) | {"quantization_config": _BLOCK_FP8}
     (path / "config.json").write_text(json.dumps(config))
     (path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import math
 import os
 import threading
 import time
@@ -170,8 +169,7 @@ def throttled_weightlib(job: Job) -> Timed:
 
 def link(job: Job) -> Timed:
     """The time that the rank's bytes take at `BANDWIDTH`."""
-    total = sum(math.prod(output.shape) for output in job.outputs.values()) * DTYPE.itemsize
-    return lambda: time.sleep(total / BANDWIDTH)
+    return lambda: time.sleep(job.nbytes / BANDWIDTH)
 
 
 def plan(job: Job) -> Timed:

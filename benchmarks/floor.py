@@ -17,14 +17,18 @@ _COLD_THREADS = 16
 
 
 def bare_read(job: Job) -> Callable[[], object]:
-    """Parallel reads into huge pages: O_DIRECT when cold, and from the page cache when warm."""
+    """Parallel reads into huge pages: O_DIRECT when cold, and from the page cache when warm.
+
+    A load onto a device reads into the same few buffers again and again, and so its floor does too.
+    """
+    threads = _COLD_THREADS if job.cold else len(os.sched_getaffinity(0))
     requests, total = [], 0
     for file, start, stop in _ranges(job):
         for offset in range(start, stop, _REQUEST):
             length = min(_REQUEST, stop - offset)
-            requests.append((file, offset, slice(total, total + length)))
-            total += length
-    threads = _COLD_THREADS if job.cold else len(os.sched_getaffinity(0))
+            place = total if job.device == "cpu" else len(requests) % threads * _REQUEST
+            requests.append((file, offset, slice(place, place + length)))
+            total = max(total, place + length)
 
     def run() -> object:
         region = mmap.mmap(-1, total + -total % _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -45,11 +49,10 @@ def bare_read(job: Job) -> Callable[[], object]:
 
 def pinned_copy(job: Job) -> Callable[[], object]:
     """As many bytes as the rank keeps, from pinned memory to the device."""
-    total = sum(math.prod(output.shape) for output in job.outputs.values()) * DTYPE.itemsize
     host = torch.zeros(64 << 20, dtype=torch.uint8, pin_memory=True)
 
     def run() -> object:
-        target = torch.empty(total, dtype=torch.uint8, device=job.device)
+        target = torch.empty(job.nbytes, dtype=torch.uint8, device=job.device)
         for piece in target.split(len(host)):
             piece.copy_(host[: len(piece)], non_blocking=True)
         return target

@@ -65,6 +65,10 @@ class Job:
             self.outputs[name] = Output(leading + parts[0].shape[1:], parts)
         self.parts = {part.name: part for output in self.outputs.values() for part in output.parts}
 
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(output.shape) for output in self.outputs.values()) * DTYPE.itemsize
+
     def allocate(self) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
         """The outputs, and the place in them of each stored tensor's part."""
         outputs, places = {}, {}
