@@ -6,13 +6,15 @@ import threading
 import time
 
 import pytest
-from huggingface_hub import ResolvedRevision, constants, hf_hub_download, resolve_revision, snapshot_download
+import torch
+from huggingface_hub import ResolvedRevision, constants, errors, hf_hub_download, resolve_revision, snapshot_download
 
 import weightlib as wl
 from tests.checkpoint.files import INDEX, SHARD, assert_same, llama_tensors, refused, write_model
 from tests.support import http_server as faults
 
 REPO = "acme/tiny"
+SIDE_FILE = "quantize_config.json"
 LIMITED = faults.status(429, RateLimit='"api";r=0;t=240', RateLimit_Policy='"fixed window";"api";q=500;w=300')
 
 
@@ -116,3 +118,55 @@ def test_offline_without_the_weights(hub, commit, monkeypatch, cached):
         with refused("is not in the local cache", "offline mode is on"):
             wl.load(REPO, revision=revision)
     assert not hub.requests
+
+
+@pytest.fixture
+def gptq(hub, tmp_path):
+    """Version 2, which only its side file tells from version 1."""
+    tensors = {
+        "fc.qweight": torch.arange(32, dtype=torch.int32).view(4, 8),
+        "fc.qzeros": torch.full((1, 1), 0x12345678, dtype=torch.int32),
+        "fc.scales": torch.ones(1, 8, dtype=torch.float16),
+    }
+    config = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False}}
+    folder = write_model(tmp_path / "gptq", tensors, config=config)
+    (folder / SIDE_FILE).write_text('{"checkpoint_format": "gptq_v2"}')
+    return folder
+
+
+@pytest.mark.parametrize("has_listing", [True, False])
+@pytest.mark.parametrize("is_offline", [True, False])
+def test_a_side_file_that_was_never_fetched(hub, gptq, monkeypatch, is_offline, has_listing):
+    hub.commit(REPO, gptq)
+    fetch("config.json", "model.safetensors")
+    if has_listing:
+        snapshot_download(REPO, allow_patterns="*.safetensors")
+    hub.inject(faults.status(503), times=0 if is_offline else 3)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+    with pytest.warns(UserWarning, match=f"fc.qweight may be decoded wrongly.*{SIDE_FILE} is not in the local cache"):
+        wl.load(REPO, dequantize=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    assert_same(wl.load(REPO, dequantize=True), wl.load(gptq, dequantize=True))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("record", ["listing", "an earlier question"])
+def test_a_side_file_that_is_known_not_to_exist(hub, gptq, monkeypatch, record):
+    (gptq / SIDE_FILE).unlink()
+    hub.commit(REPO, gptq)
+    fetch("config.json", "model.safetensors")
+    if record == "listing":
+        snapshot_download(REPO)
+    else:
+        with pytest.raises(errors.EntryNotFoundError):
+            fetch(SIDE_FILE)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_same(wl.load(REPO, dequantize=True), wl.load(gptq, dequantize=True))
+
+
+def test_an_open_checkpoint_is_not_at_a_later_commit_of_its_branch(hub, commit, model):
+    checkpoint = wl.open_checkpoint(REPO)
+    assert wl.open_checkpoint(checkpoint, revision=resolve_revision(REPO)) is checkpoint
+    hub.commit(REPO, model)
+    with refused("is not the one"):
+        wl.plan(checkpoint, revision=resolve_revision(REPO))

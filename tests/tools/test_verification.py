@@ -3,6 +3,7 @@ import json
 
 import pytest
 import torch
+import torch.utils.serialization.config
 
 import weightlib as wl
 from tests.support.hub_server import running_hub
@@ -122,3 +123,14 @@ def test_the_hubs_hashes_find_a_damaged_cache(tmp_path, model):
         cached.write_bytes(flipped(cached.read_bytes()))
         (problem,) = verify("acme/tiny").problems
         assert "its source records" in problem
+
+
+@pytest.mark.parametrize("has_crc", [True, False])
+def test_a_flipped_bit_in_a_zip_archive(tmp_path, has_crc):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": has_crc}):
+        torch.save({"a": torch.full((2 << 20,), 1.5), "b": torch.ones(3)}, path := tmp_path / "pytorch_model.bin")
+    assert verify(tmp_path).ok
+    data = bytearray(path.read_bytes())
+    data[6 << 20] ^= 1
+    path.write_bytes(data)
+    assert ["fails its CRC-32" in problem for problem in verify(tmp_path).problems] == [True] * has_crc

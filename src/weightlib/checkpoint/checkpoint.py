@@ -1,13 +1,13 @@
 """An open checkpoint: names, shapes and places, with no data read and no descriptor held."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from weightlib.checkpoint.config import ModelConfig
 from weightlib.checkpoint.places.folder import Denied, Folder
-from weightlib.errors import UnknownNameError, did_you_mean
+from weightlib.errors import CheckpointError, UnknownNameError, did_you_mean, warn
 from weightlib.lazy.storage import Pieces, Storage, StoredTensor
 
 
@@ -30,6 +30,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
     adapters: dict[str, object] = field(default_factory=dict)
     #: What a trainer's own module had put before every name.
     dropped_prefix: str = ""
+    #: The names that the index lists and no file holds, each with the error to raise if it is needed.
+    absent: dict[str, str] = field(default_factory=dict)
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__
@@ -47,18 +49,31 @@ class Checkpoint(Mapping[str, StoredTensor]):
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file beside the weights, or `None` if there is no such file.
 
-        A file that a server denies may be absent or hidden. It counts as absent unless weights are packed,
-        since it may then say how to decode them.
+        A file that a server denies, or that a partial cache lacks, may exist all the same. It counts as absent,
+        but not silently if weights are packed, since it may then say how to decode them.
         """
+        if self.folder is None:
+            return None
         try:
-            return self.folder.read_json(filename) if self.folder else None
+            contents = self.folder.read_json(filename)
         except Denied as error:
-            if packed := next((name for name, tensor in self.tensors.items() if _is_packed(tensor)), None):
+            if packed := self._packed_name():
                 raise Denied(
                     f"{error}. That file may say how to decode {packed}. If it does not exist, pass "
                     "open_checkpoint a config= with a complete quantization_config (for GPTQ, with checkpoint_format)"
                 ) from None
             return None
+        if contents is None and (why := self.folder.why_unknown(filename)) and (packed := self._packed_name()):
+            warn(f"{packed} may be decoded wrongly, if {filename} says how: {self.folder.path(filename)} {why}")
+        return contents
+
+    def check_index(self, is_unneeded: Callable[[str], object] = lambda name: False) -> None:
+        """Refuse an index that lists a tensor which is needed and is not there."""
+        if problems := [problem for name, problem in self.absent.items() if not is_unneeded(name)]:
+            raise CheckpointError(*dict.fromkeys(problems))
+
+    def _packed_name(self) -> str | None:
+        return next((name for name, tensor in self.tensors.items() if _is_packed(tensor)), None)
 
     def add_adapter(self, name: str, source: object) -> None:
         """Register a LoRA adapter (a source or an `Adapter`) for `load_lora`. It is opened when it is loaded."""

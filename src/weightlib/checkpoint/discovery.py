@@ -24,11 +24,16 @@ SHARDS, CHECKSUMS, INCOMPLETE = "weightlib-shards.json", "weightlib-checksums.js
 _STEM = "(model|pytorch_model|diffusion_pytorch_model)"
 _USUAL = re.compile(rf"{_STEM}(-\d+-of-\d+)?\.(safetensors|bin|pt|pth|ckpt)(\.index\.json)?")
 _VARIANT = re.compile(rf"{_STEM}\.(fp16|bf16|fp32|ema|non_ema)[.-].*")
-_SHARD = re.compile(r"(.*[-_.])(\d{1,9})([-_]of[-_])(\d{1,9})(\..+)")
+NUMBERED_SHARD = re.compile(r"(.*[-_.])(\d{1,9})([-_]of[-_])(\d{1,9})(\..+)")
 _NOT_WEIGHTS = re.compile(
     r"\.|(optim|optimizer|scheduler|lr_scheduler|scaler|rng_state|random_states|sampler|dl_state_dict"
     r"|training_args|training_state|trainer_state|custom_checkpoint|tokenizer|openvino|ggml)s?[-_.\d]"
     r"|.*[-_.]optim(izer)?(_states?)?\.[a-z]+$"
+)
+#: What torchtune, MLX, verl and others save beside a model. Alone in a folder, such a file may be what is meant.
+_TRAINERS_EXTRAS = re.compile(
+    r"(?P<adapter>adapter_\d+|(\d+_)?adapters|adapter\.[a-z_-]+|pytorch_lora_weights)\.(safetensors|pt|bin)"
+    r"|(recipe_state|train_state|extra_state|data_state|dataloader|grad_scaler|amp_scaler)s?([-_.].*)?\.(pt|pth|bin)"
 )
 
 
@@ -83,7 +88,12 @@ def select_model(folder: Folder) -> FileSet | Presharded:
             "Run it again to finish it"
         )
     has_adapter = any(name.startswith(ADAPTER) for name in present)
-    chosen = _select(folder, [n for n in present if not _NOT_WEIGHTS.match(n) and not n.startswith(ADAPTER)])
+    names = [name for name in present if not _NOT_WEIGHTS.match(name) and not name.startswith(ADAPTER)]
+    extras = {name: found for name in names if (found := _TRAINERS_EXTRAS.fullmatch(name))}
+    if chosen := _select(folder, [name for name in names if name not in extras]):
+        has_adapter |= any(found["adapter"] for found in extras.values())
+    elif extras:
+        chosen = _select(folder, names)
     chosen = chosen or _select_other_format(folder)
     if chosen is None:
         is_adapter = has_adapter or "adapter_config.json" in present
@@ -152,7 +162,7 @@ def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> FileS
     listed = {name for chosen in live for name in chosen.filenames}
     unlisted = [name for name in files if name not in listed]
     series = _numbered_series(unlisted)
-    single = [name for name in unlisted if _USUAL.fullmatch(name) and not _SHARD.fullmatch(name)]
+    single = [name for name in unlisted if _USUAL.fullmatch(name) and not NUMBERED_SHARD.fullmatch(name)]
     complete = [shards for shards in series if not _missing_shards(shards)]
     if live:
         rivals = [str(s.index_name) for s in live] + single + [_label(s) for s in complete if _USUAL.fullmatch(s[0])]
@@ -176,13 +186,13 @@ def _select_among(folder: Folder, files: list[str], indexes: list[str]) -> FileS
 def _numbered_series(files: list[str]) -> list[list[str]]:
     series = defaultdict(list)
     for name in files:
-        if match := _SHARD.fullmatch(name):
+        if match := NUMBERED_SHARD.fullmatch(name):
             series[match[1], int(match[4]), match[5]].append(name)
     return list(series.values())
 
 
 def _missing_shards(shards: list[str]) -> list[str]:
-    parts = [match for name in shards if (match := _SHARD.fullmatch(name))]
+    parts = [match for name in shards if (match := NUMBERED_SHARD.fullmatch(name))]
     numbers = {int(match[2]) for match in parts}
     stem, digits, of, total, suffix = parts[0].groups()
     first = 0 if 0 in numbers else 1

@@ -10,18 +10,17 @@ import torch
 from weightlib.checkpoint import discovery
 from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.checkpoint.config import ConfigSource, ModelConfig, from_meta_params, to_model_config
-from weightlib.checkpoint.containers.headers import Header, SafetensorsContainer, TorchContainer, read_headers
+from weightlib.checkpoint.containers.headers import SafetensorsContainer, TorchContainer, read_headers
 from weightlib.checkpoint.discovery import FileSet, Presharded
+from weightlib.checkpoint.index import absent_tensors, lost_extras
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.locating import open_folder
 from weightlib.checkpoint.wrappers import without_wrappers
-from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
+from weightlib.errors import CheckpointError, ConfigError, Problems
 from weightlib.lazy.storage import Pieces, StoredTensor
 from weightlib.registry import blaming
 
 Source: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[str, torch.Tensor]
-
-_HINTED_PROBLEMS = 5
 
 
 def open_checkpoint(source: Source, *, revision: str | None = None, config: ConfigSource | None = None) -> Checkpoint:
@@ -34,6 +33,8 @@ def open_checkpoint(source: Source, *, revision: str | None = None, config: Conf
     opened = open_source(source, revision, given)
     if isinstance(opened, Presharded):
         raise opened.refusal()
+    if opened.config is None and opened is not source:
+        opened.check_index()  # Only a family could do without a listed tensor.
     return opened
 
 
@@ -58,7 +59,9 @@ def open_adapter_files(source: Source, revision: str | None = None) -> Checkpoin
         return _from_object(source, revision)
     folder, filename = open_folder(source, revision)
     chosen = discovery.select_adapter(folder) if filename is None else discovery.select_file(folder, filename)
-    return _from_files(folder, filename, chosen)
+    adapter = _from_files(folder, filename, chosen)
+    adapter.check_index()
+    return adapter
 
 
 def _from_object(source: object, revision: str | None) -> Checkpoint:
@@ -66,7 +69,7 @@ def _from_object(source: object, revision: str | None) -> Checkpoint:
         hint = "its state_dict()" if hasattr(source, "state_dict") else "a path, Hub id, URL or mapping of tensors"
         raise ConfigError(f"a source cannot be a {type(source).__name__}. Pass {hint}")
     if isinstance(source, Checkpoint):
-        if revision not in (None, source.revision, source.folder and source.folder.asked_revision):
+        if revision is not None and not (source.folder and source.folder.was_opened_at(revision)):
             raise ConfigError(f"revision={revision!r} is not the one that {source.name} was opened at. Leave it out")
         return source
     if revision is not None:
@@ -112,22 +115,22 @@ def _why_unusable(key: object, value: object) -> str | None:
 
 def _from_files(folder: Folder, filename: str | None, chosen: FileSet) -> Checkpoint:
     name = folder.name if filename is None else folder.path(filename)
-    headers = read_headers(folder, chosen.filenames)
+    lost = lost_extras(folder, chosen)
+    headers = read_headers(folder, [name for name in chosen.filenames if name not in lost])
     tensors: dict[str, StoredTensor] = {}
     copies: dict[str, list[StoredTensor]] = {}
     for header in headers.values():
         for key in tensors.keys() & header.tensors.keys():
             copies.setdefault(key, [tensors[key]]).append(header.tensors[key])
         tensors.update(header.tensors)
-    if chosen.weight_map is not None:
-        _check_index(folder, chosen, headers, tensors)
+    absent = absent_tensors(folder, chosen, headers, lost)
     for key in sorted(copies):
         if chosen.weight_map and key in chosen.weight_map:
             tensors[key] = headers[chosen.weight_map[key]].tensors[key]
         else:
             tensors[key] = copies[key][0]._replace(storage=Pieces(tuple(copies[key])))
     files = tuple(header.file for header in headers.values())
-    checkpoint = Checkpoint(name, tensors, None, files, folder, tuple(headers))
+    checkpoint = Checkpoint(name, tensors, None, files, folder, tuple(headers), absent=absent)
     opened = [header.container for header in headers.values()]
     if len(set(map(type, opened))) == 1:
         kind = type(opened[0])
@@ -138,27 +141,8 @@ def _from_files(folder: Folder, filename: str | None, chosen: FileSet) -> Checkp
     return _finish(checkpoint)
 
 
-def _check_index(
-    folder: Folder, chosen: FileSet, headers: dict[str, Header], everywhere: dict[str, StoredTensor]
-) -> None:
-    assert chosen.weight_map is not None and chosen.index_name is not None
-    held = {filename: header.tensors for filename, header in headers.items()}
-    absent = [(key, filename) for key, filename in chosen.weight_map.items() if key not in held[filename]]
-    problems: list[str] = []
-    for key, filename in absent:
-        if key in everywhere:
-            hint = f" (it is in {next(other for other in held if key in held[other])})"
-        else:
-            hint = did_you_mean(key, held[filename]) if len(problems) < _HINTED_PROBLEMS else ""
-        problems.append(
-            f"{folder.path(chosen.index_name)} lists {key!r} in {filename}, which does not hold it{hint}. "
-            "Download the index and its shards again, from one revision"
-        )
-    if problems:
-        raise CheckpointError(*problems)
-
-
 def _finish(checkpoint: Checkpoint) -> Checkpoint:
     if not checkpoint.tensors:
+        checkpoint.check_index()
         raise CheckpointError(f"{checkpoint.name} holds no tensors. Check how it was saved")
     return without_wrappers(checkpoint)

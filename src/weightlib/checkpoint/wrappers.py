@@ -44,7 +44,7 @@ def without_prefix(checkpoint: Checkpoint, inner: str, is_ignored: Callable[[str
         return checkpoint
     # A pattern may match a name with its prefix or without, and later only the second is known.
     wanted += [name for name in checkpoint if name.startswith(outer) and is_ignored(name.removeprefix(outer))]
-    renamed = _renamed(checkpoint, {name: name.removeprefix(outer) for name in wanted})
+    renamed = _renamed(checkpoint, {name: name.removeprefix(outer) for name in wanted}, outer)
     return without_wrappers(dataclasses.replace(renamed, dropped_prefix=outer))
 
 
@@ -55,6 +55,7 @@ def peft_state_refusal(source: str) -> CheckpointError:
     )
 
 
-def _renamed(checkpoint: Checkpoint, names: dict[str, str]) -> Checkpoint:
+def _renamed(checkpoint: Checkpoint, names: dict[str, str], outer: str = "") -> Checkpoint:
     tensors = {new: checkpoint.tensors[old].renamed(new) for old, new in names.items()}
-    return dataclasses.replace(checkpoint, tensors=tensors)
+    absent = {clean_name(name.removeprefix(outer)): problem for name, problem in checkpoint.absent.items()}
+    return dataclasses.replace(checkpoint, tensors=tensors, absent=absent)

@@ -18,6 +18,7 @@ from weightlib.loading.update import Update
 from weightlib.loading.write_plan import WritePlan
 from weightlib.lora.option import open_adapters
 from weightlib.options import NO_FAMILY, LoadConfig, cuts_anything
+from weightlib.planner.absent import check_index
 from weightlib.planner.model import bind_model
 from weightlib.planner.planner import Planner
 from weightlib.planner.resolving import plan_of, resolve
@@ -60,7 +61,9 @@ def _prepare(
     write_plan = _plan_on_base(resident, options, bool({*changed} - {"revision"}), by_name=source is not None)
     update = Update(resident, write_plan, write_plan.outdated(resident, "lora" in changed), resident.base)
     if whole is not None:
-        update.receive(open_checkpoint(whole, revision=options.revision), whole)
+        incoming = open_checkpoint(whole, revision=options.revision)
+        check_index(incoming, resident.model_config, options)
+        update.receive(incoming, whole)
         if not partial:
             update.require_all()
     return update

@@ -96,6 +96,8 @@ def _read_config(adapter: Adapter, files: Checkpoint) -> AdapterConfig:
     if given is None:
         raw = files.read_json(_CONFIG)
         if raw is None or files.folder is None:
+            if files.folder and (why := files.folder.why_unknown(_CONFIG)):
+                raise AdapterError(f"{files.folder.path(_CONFIG)} {why}")
             raise AdapterError(
                 f"{files.name} has no {_CONFIG}, so the adapter's scale is unknown. "
                 "Pass the folder that PEFT saved, or Adapter(source, config=...)"

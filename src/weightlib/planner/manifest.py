@@ -32,6 +32,8 @@ class FileRecord(Record):
     #: `None` only for sparse files, which were never written out.
     sha256: str | None = Field(pattern="^[0-9a-f]{64}$")
     seconds: float | None = None
+    #: The state of the inputs that it was made from.
+    inputs: str | None = None
 
 
 class Job(Record):
@@ -78,4 +80,5 @@ class Manifest(Record):
             raise CheckpointError(f"{name} is damaged at {where}: {found['msg']}. Write it again") from None
 
     def to_bytes(self) -> bytes:
-        return (json.dumps(self.model_dump(mode="json"), indent=1) + "\n").encode()
+        # Not in pydantic's JSON mode, which spoils the name of a file that is not UTF-8.
+        return (json.dumps(self.model_dump(), indent=1) + "\n").encode()

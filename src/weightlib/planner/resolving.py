@@ -8,6 +8,7 @@ from weightlib.errors import ConfigError, Problems, at_resource_limits
 from weightlib.lazy.tensor import Lazy
 from weightlib.lora.option import open_adapters
 from weightlib.options import NO_FAMILY, LoadConfig, value_changing_options
+from weightlib.planner.absent import check_index
 from weightlib.planner.model import bind_model
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
@@ -26,7 +27,9 @@ def resolve(source: Source, options: LoadConfig, fallback: ModelConfig | None = 
         return opened
     if opened.config is None and fallback is not None:
         opened = replace(opened, config=fallback)
-    return _unwrapped(opened, options)
+    checkpoint = _unwrapped(opened, options)
+    check_index(checkpoint, checkpoint.config, options)
+    return checkpoint
 
 
 def resolve_whole(source: Source, options: LoadConfig) -> Checkpoint:

@@ -63,3 +63,11 @@ def write_chunks(file: BinaryIO, chunks: Iterable[bytes | torch.Tensor]) -> str:
         for future in running:
             future.result()
     return digest.hexdigest()
+
+
+def digest_of(chunks: Iterable[bytes | torch.Tensor]) -> str:
+    """What `write_chunks` would return."""
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk if isinstance(chunk, bytes) else bytes_of(chunk))
+    return digest.hexdigest()

@@ -10,7 +10,8 @@ import logging
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -22,6 +23,7 @@ from weightlib.checkpoint.places.local import LocalFile
 from weightlib.errors import CheckpointError, ConfigError, WeightlibError
 from weightlib.planner.manifest import FileRecord, Job, Manifest
 from weightlib.tools.files import replacing, write_chunks, writing
+from weightlib.tools.inputs import Inputs
 
 WORK = ".weightlib-work"
 _HARMLESS = {WORK, "lost+found", ".DS_Store"}
@@ -30,7 +32,9 @@ log = logging.getLogger(__name__)
 
 
 class OutputFolder:
-    def __init__(self, path: str | os.PathLike[str], job: Job, filenames: Sequence[str]) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], job: Job, filenames: Sequence[str], inputs: Inputs | None = None
+    ) -> None:
         if not isinstance(path, str | os.PathLike) or "://" in str(path) or not str(path):
             raise ConfigError("the output must be a local folder: write there, then copy or publish it")
         self.path = Path(os.path.expanduser(path))
@@ -38,6 +42,7 @@ class OutputFolder:
         self._job = Job.model_validate(job.model_dump(mode="json"))
         self._digest = self._job.digest
         self._filenames = filenames
+        self._inputs = inputs
         self._work = self.path / WORK
 
     def check_apart(self, sources: Iterable[str | os.PathLike[str]]) -> None:
@@ -47,8 +52,11 @@ class OutputFolder:
         if os.path.isdir(self.path) and any(folder.samefile(self.path) for folder in folders):
             raise ConfigError(f"{self.path} holds the source itself, which is never overwritten: choose another folder")
 
-    def claim(self, overwrite: bool = False, alone: bool = True) -> None:
-        """Take the folder, or refuse it. Unless `alone`, other processes may be doing the same job."""
+    def claim(self, overwrite: bool = False, alone: bool = True, own: Collection[str] = ()) -> None:
+        """Take the folder, or refuse it. Unless `alone`, other processes may be doing the same job.
+
+        In a complete folder, the files in `own` must be what the inputs give now.
+        """
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             present = set(os.listdir(self.path)) - _HARMLESS
@@ -60,7 +68,10 @@ class OutputFolder:
                         "choose a new or empty folder"
                     )
             elif earlier.job == self._job and (name == INCOMPLETE or self._intact(earlier)):
-                if not (overwrite and alone and name != INCOMPLETE):
+                if name == INCOMPLETE:
+                    return
+                if not (overwrite and alone):
+                    self._check_current(earlier, own)
                     return
                 self._clear(earlier, present)
             elif alone and (overwrite or earlier.job == self._job):
@@ -75,7 +86,8 @@ class OutputFolder:
             self._mark(self._filenames, self._job)
 
     def is_written(self, filename: str) -> bool:
-        return self._receipt(filename) is not None or self._is_finished()
+        record = self._receipt(filename)
+        return (record is not None and self._is_current(filename, record)) or self._is_finished()
 
     def write(self, filename: str, chunks: Iterable[bytes | torch.Tensor], hole: int = 0) -> None:
         """Write a file from its pieces, unless an earlier run did. `hole` adds zeros that take no space."""
@@ -86,11 +98,13 @@ class OutputFolder:
         target = self.path / filename
         with writing(target):
             self._drop_partial(filename)
+            (self._work / f"{filename}.receipt").unlink(missing_ok=True)
             with replacing(target, self._work) as file:
                 digest = write_chunks(file, chunks)
                 file.truncate(size := file.tell() + hole)
             seconds = round(time.perf_counter() - started, 3)
-            record = FileRecord(size=size, sha256=None if hole else digest, seconds=seconds)
+            stamp = self._inputs.stamp if self._inputs else None
+            record = FileRecord(size=size, sha256=None if hole else digest, seconds=seconds, inputs=stamp)
             receipt = {"job": self._digest, "mtime": target.stat().st_mtime_ns, "file": record.model_dump()}
             with replacing(self._work / f"{filename}.receipt", self._work) as file:
                 file.write(json.dumps(receipt).encode())
@@ -101,7 +115,8 @@ class OutputFolder:
         receipts = {filename: self._receipt(filename) for filename in self._filenames}
         files = {filename: record for filename, record in receipts.items() if record is not None}
         with writing(self.path / name):
-            if len(files) == len(receipts) and not self._is_finished():
+            is_whole = len(files) == len(receipts) and all(self._is_current(*file, True) for file in files.items())
+            if is_whole and not self._is_finished():
                 contents = manifest(files) if manifest else Manifest(job=self._job, files=files)
                 try:
                     with replacing(self.path / name, self._work) as file:
@@ -118,6 +133,23 @@ class OutputFolder:
 
     def _is_finished(self) -> bool:
         return any((self.path / name).exists() for name in (SHARDS, CHECKSUMS))
+
+    def _is_current(self, filename: str, record: FileRecord, is_anothers: bool = False) -> bool:
+        return self._inputs is None or self._inputs.would_give(filename, record, is_anothers)
+
+    def _check_current(self, manifest: Manifest, own: Collection[str]) -> None:
+        if self._inputs is None:
+            return
+        records = manifest.files
+        left_over = sorted(records.keys() - set(self._filenames))
+        suspects = [name for name in self._filenames if name in own or self._inputs.casts_doubt_on(records[name])]
+        suspects.sort(key=lambda name: records[name].size)
+        outdated = (name for name in suspects if not self._is_current(name, records[name]))
+        if (stale := next(chain(left_over, outdated), None)) is not None:
+            raise ConfigError(
+                f"{self.path} holds the output of another version of the source, as its {stale} shows: "
+                "choose another folder, or pass overwrite (--overwrite) in a single process"
+            )
 
     def _earlier(self) -> tuple[str, Manifest | None]:
         # The manifests come twice, since another process may finish between two looks.

@@ -4,12 +4,15 @@ import hashlib
 import math
 import re
 import threading
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 
 import torch
 
 from weightlib.checkpoint import Storage, StoredTensor
+from weightlib.checkpoint.containers.torch_file import ZipRecord, checksummed_records
 from weightlib.lazy.sources import sources
 from weightlib.lazy.tensor import Lazy
 from weightlib.lazy.views import View
@@ -67,6 +70,29 @@ class Checksum(_Scan):
     def run(self, transfer: Transfer) -> None:
         for slab in slabs(self.value, _SLAB_BYTES):
             self.digest.update(bytes_of(_read(slab, transfer)))
+
+
+class _Crc(_Scan):
+    def __init__(self, file: Storage, record: ZipRecord) -> None:
+        super().__init__(Lazy.stored(StoredTensor(record.name, torch.uint8, (record.size,), file, record.offset)))
+        self.record, self.found = record, 0
+
+    def run(self, transfer: Transfer) -> None:
+        for slab in slabs(self.value, _SLAB_BYTES):
+            self.found = zlib.crc32(bytes_of(_read(slab, transfer)), self.found)
+
+
+class ArchiveScan:
+    """The CRC-32s that `torch.save` keeps for each record of its zip archive."""
+
+    def __init__(self, file: Storage) -> None:
+        self.file = file
+        with closing(file.open()) as handle:
+            self.tasks = [_Crc(file, record) for record in checksummed_records(file, handle)]
+
+    def faults(self) -> Iterator[str]:
+        if bad := [task.record.name for task in self.tasks if task.found != task.record.crc]:
+            yield f"fails its CRC-32 in {len(bad):,} of its {len(self.tasks):,} records, such as {bad[0]}"
 
 
 @dataclass

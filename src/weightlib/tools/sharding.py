@@ -38,14 +38,12 @@ from weightlib.planner.resolving import plan_of, resolve_whole
 from weightlib.ranks import process_place
 from weightlib.runtime.progress import progress_bar
 from weightlib.tools.companions import companion_files
+from weightlib.tools.inputs import Contents, Inputs
 from weightlib.tools.output import OutputFolder
 from weightlib.tools.sections import DENSE, RankFile, Sections
 from weightlib.tools.streams import batches
 from weightlib.tools.tensorfile import Spec, header, in_file_order, index_of, standard_files
 from weightlib.weights.contents import Packed, Plain, is_ordinary_float
-
-#: Makes one file's bytes, when the file's turn comes.
-_Contents = Callable[[], Iterator[bytes | torch.Tensor]]
 
 
 @dataclass(frozen=True)
@@ -101,12 +99,13 @@ def shard(
             _check_standard(planner)
         job = Job(tool="shard", source=_identity(checkpoint), options=recorded | {"shard_size": shard_size})
         files = _standard_files(plan, shard_size)
-    files |= companion_files(plan, planner, presharded)
+    companions = companion_files(plan, planner, presharded)
+    files |= companions
 
-    folder = OutputFolder(out, job, list(files))
+    folder = OutputFolder(out, job, list(files), Inputs(checkpoint, files, companions))
     folder.check_apart(file.path if isinstance(file, LocalFile) else file.name for file in checkpoint.files)
-    folder.claim(overwrite, alone=world_size == 1)
     own = tuple(files)[rank::world_size]
+    folder.claim(overwrite, alone=world_size == 1, own=own)
     for filename in own:
         folder.write(filename, files[filename]())
     complete = folder.finish(SHARDS if presharded else CHECKSUMS, manifest)
@@ -115,11 +114,11 @@ def shard(
     return Sharded(os.fspath(out), kind, tuple(files), own, complete, left_out, time.perf_counter() - started)
 
 
-def _standard_files(plan: RankPlan, shard_size: int | str | None) -> dict[str, _Contents]:
+def _standard_files(plan: RankPlan, shard_size: int | str | None) -> dict[str, Contents]:
     outputs = _outputs(plan)
     specs = [Spec(o.name, o.dtype, o.shape) for o in outputs.values() if o.name not in plan.ties.aliases]
     layout = standard_files(specs, shard_size=shard_size)
-    files: dict[str, _Contents] = {
+    files: dict[str, Contents] = {
         name: partial(_tensor_file, name, plan, outputs, held, {}, check=n == 0)
         for n, (name, held) in enumerate(layout.items())
     }
@@ -128,7 +127,7 @@ def _standard_files(plan: RankPlan, shard_size: int | str | None) -> dict[str, _
 
 def _rank_files(
     planner: Planner, plan: RankPlan, job: Job
-) -> tuple[dict[str, _Contents], Callable[[dict[str, FileRecord]], Manifest]]:
+) -> tuple[dict[str, Contents], Callable[[dict[str, FileRecord]], Manifest]]:
     sections = Sections(planner, has_callables=bool(plan.callables))
     layout = sections.files()
 

@@ -20,7 +20,7 @@ from weightlib.planner.resolving import plan_of, resolve
 from weightlib.runtime.executor import Executor
 from weightlib.tools.files import replacing, writing
 from weightlib.tools.opening import Opened, open_any
-from weightlib.tools.scans import Checksum, TensorScan
+from weightlib.tools.scans import ArchiveScan, Checksum, TensorScan
 
 _REMEDY = "Download or write it again"
 _SETTINGS = ("config.json", "params.json", "adapter_config.json")
@@ -89,6 +89,10 @@ def verify(
     expected = {filename: dict(_on_record(folder, records, filename)) for filename in files}
     sums = {filename: Checksum(file) for filename, file in files.items() if expected[filename] or write_manifest}
     scans = [TensorScan(tensor) for tensor in _tensors(opened, files, problems)]
+    archives = []
+    for file in weights.values():
+        with problems.collect():
+            archives.append(ArchiveScan(file))
 
     executor = Executor(progress=progress)
     if opened.kind == "model" and checkpoint is not None:
@@ -96,7 +100,10 @@ def verify(
             executor.tensors(plan_of(resolve(checkpoint, LoadConfig()), LoadConfig()).checks, torch.device("cpu"))
     compared: list[str] = []
     with problems.collect():
-        executor.run([*sums.values(), *(task for scan in scans for task in scan.tasks)])
+        executor.run([*sums.values(), *(t for a in archives for t in a.tasks), *(t for s in scans for t in s.tasks)])
+        for archive in archives:
+            for fault in archive.faults():
+                problems.add(CheckpointError(f"{archive.file.name} {fault}. {_REMEDY}"))
         for filename, found in sums.items():
             compared += [filename] * bool(expected[filename])
             _compare(files[filename], found.digest.hexdigest(), expected[filename], problems)
@@ -134,7 +141,7 @@ def _manifest_path(opened: Opened, manifest: str | os.PathLike[str] | None) -> P
     if opened.kind == "pre-sharded":
         raise ConfigError("a pre-sharded folder already has its checksums: leave write_manifest out")
     if manifest is not None:
-        return Path(manifest).expanduser()
+        return Path(os.path.expanduser(manifest))
     if not isinstance(opened.folder, LocalFolder):
         raise ConfigError("the source is not a local folder, so say where to write with manifest (--manifest)")
     return Path(opened.folder.path(CHECKSUMS))

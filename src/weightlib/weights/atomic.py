@@ -6,6 +6,7 @@ from weightlib.errors import QuantError
 from weightlib.lazy.tensor import Lazy
 from weightlib.weights.contents import Plain, is_ordinary_float
 from weightlib.weights.declaration import Declaration
+from weightlib.weights.mlx import mlx_refusal
 from weightlib.weights.module import Leaf
 from weightlib.weights.stored import StoredModule
 
@@ -34,10 +35,12 @@ class AtomicWeight(Declaration, Leaf):
 
     def _refuse_packed(self, stored: StoredModule, dtype: torch.dtype) -> None:
         if not is_ordinary_float(dtype) and self._would_misread(stored, dtype):
+            if dtype == torch.uint32 and stored.has("scales"):
+                raise mlx_refusal(stored.names.checkpoint.name)
             raise QuantError(
                 f"{stored.label()} is stored as {dtype}, which no known quantization format claims here, "
                 "and a bare cast would give wrong weights. Add the model's quantization_config to its config.json, "
-                "or pass a QuantConfig to WeightModule.create"
+                "or pass a QuantConfig to WeightModule.create; family='none' loads the tensors as stored"
             )
 
     def _would_misread(self, stored: StoredModule, dtype: torch.dtype) -> bool:

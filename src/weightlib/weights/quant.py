@@ -14,6 +14,7 @@ from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.errors import ConfigError, DeclarationError, QuantError, did_you_mean
 from weightlib.registry import registered
 from weightlib.weights.contents import Packed, Plain, QuantFormat, ShapedFormat, is_ordinary_float
+from weightlib.weights.mlx import is_mlx, mlx_refusal
 from weightlib.weights.module import Leaf, Selector, Variant
 from weightlib.weights.packed import read_packed
 from weightlib.weights.stored import StoredModule
@@ -62,6 +63,8 @@ class QuantConfig(Selector, Mapping[str, Any]):
         stated: Mapping[str, Any] | None = checkpoint.config.quantization_config if checkpoint.config else None
         for variant in registered(QuantWeight):
             stated = variant.complete_config(stated, checkpoint)
+        if stated and "quant_method" not in stated and is_mlx(checkpoint):
+            raise mlx_refusal(checkpoint.name)
         return cls(stated) if stated else None
 
     def _parse(self, schema: type[Settings]) -> Settings:

@@ -5,7 +5,7 @@ import struct
 import zipfile
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from weightlib.checkpoint import limits
 from weightlib.checkpoint.containers.state_dict import PickledTensor, Unusable, all_blobs, find_weights
@@ -48,13 +48,42 @@ def read_header(file: Storage, handle: Handle, start: bytes) -> dict[str, Stored
             f"{file.name} {cause}. Load it with torch, and save the wanted state_dict() with safetensors"
         ) from None
     except (ValueError, zipfile.BadZipFile, NotImplementedError, struct.error, EOFError) as cause:
-        raise CheckpointError(
-            f"{file.name} is a truncated or damaged PyTorch file: {str(cause)[:300]}. Download it again"
-        ) from None
+        raise _damaged(file, cause) from None
     return {
         name: StoredTensor(name, t.dtype, t.shape, file, starts[t.blob.key] + t.offset, t.strides)
         for name, t in weights.items()
     }
+
+
+class ZipRecord(NamedTuple):
+    name: str
+    offset: int
+    size: int
+    crc: int
+
+
+def checksummed_records(file: Storage, handle: Handle) -> list[ZipRecord]:
+    """The records that have a CRC-32, in a file whose header has been read. Other formats have none."""
+    start = read_bytes(handle, 0, min(file.size, 16))
+    if not (is_torch_file(start) and start.startswith(_ZIP_RECORD)):
+        return []
+    try:
+        # torch can be told to write zeros instead of checksums.
+        records = [r for r in zipfile.ZipFile(_Window(handle, file.size).as_file()).infolist() if r.CRC]
+        headers = _read_each(file, handle, [record.header_offset for record in records], _ZIP_RECORD_HEADER.size)
+        found = []
+        for record, header in zip(records, headers, strict=True):
+            offset = record.header_offset + len(header) + sum(_ZIP_RECORD_HEADER.unpack(header)[1:])
+            if not header.startswith(_ZIP_RECORD) or offset + record.file_size > file.size:
+                raise ValueError(f"its record {record.filename!r} is out of place")
+            found.append(ZipRecord(record.filename, offset, record.file_size, record.CRC))
+    except (ValueError, zipfile.BadZipFile) as cause:
+        raise _damaged(file, cause) from None
+    return found
+
+
+def _damaged(file: Storage, cause: Exception) -> CheckpointError:
+    return CheckpointError(f"{file.name} is a truncated or damaged PyTorch file: {str(cause)[:300]}. Download it again")
 
 
 def _read_zip(file: Storage, handle: Handle) -> _Located:

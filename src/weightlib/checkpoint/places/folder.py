@@ -1,8 +1,10 @@
 """The folder-like place that holds a checkpoint's files. Defining a subclass adds a kind of source."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import closing
+from functools import cached_property
 from typing import Any, Self
 
 from weightlib.checkpoint import limits
@@ -20,7 +22,7 @@ class Denied(CheckpointError):
 class Folder(Registered, ABC):
     """Named files: a local folder, a Hub repository at one commit, a prefix in a bucket.
 
-    Private: `asked_revision`, `open_header`, `why_unknown`, `was_opened_at`.
+    Private: `asked_revision`, `open_header`, `why_unknown`, `was_opened_at`, `documents`.
     """
 
     #: Stands for the folder in messages, so it must hold no credentials.
@@ -75,6 +77,7 @@ class Folder(Registered, ABC):
     def read_json(self, filename: str) -> dict[str, Any] | None:
         """The object in a JSON file, or `None` if there is no such file."""
         if not self.has(filename):
+            self.documents.pop(filename, None)
             return None
         file = self.file(filename)
         if file.size > limits.MAX_HEADER_BYTES:
@@ -83,4 +86,11 @@ class Folder(Registered, ABC):
             )
         file.prepare()
         with closing(file.open()) as handle, within_memory(file.name):
-            return parse_json(read_bytes(handle, 0, file.size), file.name)
+            data = read_bytes(handle, 0, file.size)
+            self.documents[filename] = hashlib.sha256(data).hexdigest()
+            return parse_json(data, file.name)
+
+    @cached_property
+    def documents(self) -> dict[str, str]:
+        """The SHA-256 of each JSON file, as it was last read. Any of them may have decided a plan."""
+        return {}

@@ -48,7 +48,7 @@ class LocalFile(Storage):
         self.identity = (*_identity(status), status.st_ctime_ns)
         self._metadata = _Metadata.of(status)
         #: A few bytes from all over the file, as they were when it was first opened.
-        self._sample: bytes | None = None
+        self.sample: bytes | None = None
 
     def open(self) -> LocalHandle:
         try:
@@ -81,12 +81,12 @@ class LocalFile(Storage):
         metadata = _Metadata.of(status)
         if metadata.changed != known.changed:
             # `cp -p` and `rsync --inplace` put the date back. A chmod or a new link shows, and spares the contents.
-            is_harmless = metadata.attributes != known.attributes and self._sample in (None, self._sampled(handle))
+            is_harmless = metadata.attributes != known.attributes and self.sample in (None, self._sampled(handle))
             if not (is_harmless or self._matches_its_name()):
                 raise self._changed("overwritten or touched, though its size and date are the same")
             self._metadata = metadata
-        if self._sample is None:
-            self._sample = self._sampled(handle)
+        if self.sample is None:
+            self.sample = self._sampled(handle)
 
     def _sampled(self, handle: LocalHandle) -> bytes:
         pieces = []
