@@ -1,11 +1,12 @@
 """Pools of threads that end promptly on Ctrl-C, even while a server stalls."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from weightlib.errors import NO_THREAD, DeviceError, at_resource_limits
 
@@ -91,6 +92,24 @@ def map_in_pool(request: Callable[[Item], Result], items: Sequence[Item], thread
         with contextlib.suppress(_NoThread):
             run_in_pool(work, range(len(items)), threads)
     return [results[number] if number in results else request(item) for number, item in enumerate(items)]
+
+
+class Background(ThreadPoolExecutor):
+    """Threads that work ahead of their caller. After Ctrl-C, shutting down does not wait for a stalled server."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._interrupted, self._handled_before = threading.Event(), sys.exception()
+        super().__init__(threads, name, initializer=setattr, initargs=(_pool, "interrupted", self._interrupted))
+
+    def submit(self, call: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Future[Result]:
+        with at_resource_limits():
+            return super().submit(call, *args, **kwargs)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        passing = sys.exception()
+        if passing is not self._handled_before and isinstance(passing, KeyboardInterrupt | GeneratorExit | SystemExit):
+            self._interrupted.set()
+        super().shutdown(wait, cancel_futures=cancel_futures)
 
 
 def interruptibly(call: Callable[[], Result]) -> Result:

@@ -14,7 +14,9 @@ import weightlib as wl
 from tests.checkpoint.files import SHARD, assert_same, write_model
 from tests.support import http_server as faults
 from tests.support.s3_server import BUCKET, running_s3
+from weightlib import tools
 from weightlib.checkpoint.places import ranges
+from weightlib.integrations import iter_weights
 
 REMOTE = ["web", "s3", "hub", "hf"]
 
@@ -130,3 +132,16 @@ def test_a_reply_that_comes_after_ctrl_c_is_dropped():
     with pytest.raises(wl.ReadError):
         filler.add(b"cd")
     assert buffer == b"ab\0\0"
+
+
+@pytest.mark.parametrize("place", ["web"], indirect=True)
+@pytest.mark.parametrize("caller", ["iterator", "shard", "verify"])
+def test_ctrl_c_in_other_readers(place, stall, tmp_path, caller):
+    checkpoint = wl.open_checkpoint(place[0])
+    place[1].inject(stall, path=SHARD)
+    calls = {
+        "iterator": lambda: list(iter_weights(checkpoint)),
+        "shard": lambda: tools.shard(checkpoint, tmp_path / "out"),
+        "verify": lambda: tools.verify(checkpoint),
+    }
+    stall.interrupts(calls[caller])

@@ -16,7 +16,7 @@ from weightlib.checkpoint.index import absent_tensors, lost_extras
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.locating import open_folder
 from weightlib.checkpoint.wrappers import without_wrappers
-from weightlib.errors import CheckpointError, ConfigError, Problems
+from weightlib.errors import CheckpointError, ConfigError, Problems, at_resource_limits
 from weightlib.lazy.storage import Pieces, StoredTensor
 from weightlib.registry import blaming
 
@@ -38,6 +38,7 @@ def open_checkpoint(source: Source, *, revision: str | None = None, config: Conf
     return opened
 
 
+@at_resource_limits()
 def open_source(source: Source, revision: str | None, config: ModelConfig | None = None) -> Checkpoint | Presharded:
     """A model, or a folder of its ranks' shares."""
     if not isinstance(source, str | os.PathLike):

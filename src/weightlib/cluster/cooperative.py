@@ -6,7 +6,7 @@ threads run the tasks whose bytes have arrived.
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -24,6 +24,7 @@ from weightlib.runtime.memory import allocate
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.routing import destinations, placed
 from weightlib.runtime.tasks import CopyTask, StackTask, Task
+from weightlib.threads import Background
 
 #: What all ranks together read in a round, and so the most that one of them receives.
 ROUND_BYTES = 64 << 20
@@ -115,7 +116,7 @@ class _Backlog:
 
     def __init__(self, perform: Callable[[Sequence[Task]], None], written: Iterable[torch.device]) -> None:
         self._perform = devices.on_callers_streams(perform, written)
-        self._pool = ThreadPoolExecutor(1, thread_name_prefix="weightlib")
+        self._pool = Background(1, "weightlib")
         self._running: Future[None] | None = None
         self._waiting: list[Task] = []
         self._nbytes = 0

@@ -3,7 +3,7 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from weightlib.cluster.inbox import Request
 from weightlib.lazy.views import Copy, View
 from weightlib.runtime.devices import CPU, host_buffer
 from weightlib.runtime.memory import allocate
+from weightlib.threads import Background
 
 ROUNDS_AHEAD = 4
 _THREADS = 16
@@ -46,7 +47,7 @@ class Outbox:
         self._covers = {n: _cover(pattern for _, pattern in asked) for n, asked in self._asked.items()}
         self._most = max((sum(p.nbytes for p in cover) for cover in self._covers.values()), default=0)
         self._uploaded = None if device == CPU else allocate((self._most,), torch.uint8, device)
-        self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="weightlib")
+        self._pool = Background(_THREADS, "weightlib")
         self._buffers: dict[int, torch.Tensor] = {}
         self._started: dict[int, list[_Read]] = {}
 

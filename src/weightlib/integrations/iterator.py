@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from typing_extensions import Unpack
@@ -16,6 +15,7 @@ from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.runtime.devices import indexed, on_callers_streams
 from weightlib.runtime.executor import Executor
+from weightlib.threads import Background
 
 BATCH_BYTES = 128 << 20
 
@@ -49,7 +49,7 @@ def stream(
         batch = next(batches, [])
         return deque(zip([output.name for output in batch], read_outputs(batch, executor, device), strict=True))
 
-    with ThreadPoolExecutor(1, "weightlib-ahead") as pool:
+    with Background(1, "weightlib-ahead") as pool:
         # On the caller's stream, which may still be reading the memory that a new batch is given.
         ahead = pool.submit(on_callers_streams(read_next, [device]))
         while ready := ahead.result():

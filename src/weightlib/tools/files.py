@@ -5,7 +5,7 @@ import hashlib
 import os
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,6 +13,7 @@ import torch
 
 from weightlib.errors import WriteError, at_resource_limits
 from weightlib.runtime.memory import bytes_of
+from weightlib.threads import Background
 
 
 @contextlib.contextmanager
@@ -54,7 +55,7 @@ def write_chunks(file: BinaryIO, chunks: Iterable[bytes | torch.Tensor]) -> str:
     def consume(sink: Callable[[bytes | memoryview], object], chunk: bytes | torch.Tensor) -> None:
         sink(chunk if isinstance(chunk, bytes) else bytes_of(chunk))
 
-    with ThreadPoolExecutor(2, thread_name_prefix="weightlib-write") as pool:
+    with Background(2, "weightlib-write") as pool:
         running: list[Future[None]] = []
         for chunk in chunks:
             for future in running:

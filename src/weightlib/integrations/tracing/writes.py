@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from weightlib.integrations.tracing.layout import Layout, span_of, storage_key, 
 from weightlib.runtime.devices import on_callers_streams
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.tasks import Fill
+from weightlib.threads import Background
 
 #: Waiting writes are started in the background once there are this many, or this many bytes of them.
 BATCH_WRITES, BATCH_BYTES = 2048, 256 << 20
@@ -62,7 +63,7 @@ class Writes:
         self._running: dict[int, list[_Waiting]] = {}
         self._batch: Future[None] | None = None
         self._count = self._nbytes = 0
-        self._pool = ThreadPoolExecutor(1, "weightlib-traced")
+        self._pool = Background(1, "weightlib-traced")
         self._may_wait = True
 
     def adopt(self, tensor: torch.Tensor) -> None:
