@@ -188,7 +188,7 @@ def test_an_index_entry_that_leaves_the_folder(model, entry):
         ("README.md", "has no weights"),
         ("model.safetensor", "did you mean 'model.safetensor'"),
         ("model.Q4_K_M.gguf", "does not read GGUF"),
-        ("__0_0.distcp", "dcp_to_torch_save"),
+        ("__0_0.distcp", ".metadata"),
         ("model.safetensors.crdownload", "Finish the download"),
     ],
 )

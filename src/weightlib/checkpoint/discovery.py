@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple, Self
 
 from weightlib.checkpoint import limits
+from weightlib.checkpoint.containers import dcp
 from weightlib.checkpoint.containers.container import Container
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.local import LocalFolder
@@ -63,6 +64,8 @@ class FileSet(NamedTuple):
     filenames: list[str]
     index_name: str | None = None
     weight_map: dict[str, str] | None = None
+    #: Whether the files are the indexes of a torch.distributed.checkpoint folder, which list the others.
+    is_dcp: bool = False
 
 
 def weights_suffixes() -> tuple[str, ...]:
@@ -73,6 +76,12 @@ def weights_suffixes() -> tuple[str, ...]:
 
 def select_file(folder: Folder, filename: str) -> FileSet:
     """The weights of a source that names one file or index."""
+    if filename == ".metadata":
+        return FileSet([filename], is_dcp=True)
+    if filename.endswith(".distcp") or dcp.METADATA.fullmatch(filename):
+        raise CheckpointError(
+            f"{folder.path(filename)} is one rank's part of a distributed checkpoint. Pass its folder, {folder.name}"
+        )
     if kinds := [kind for kind in registered(Container) if filename.endswith(kind.suffixes)]:
         return FileSet(_in_natural_order(most_specific(kinds, filename).select(folder, filename)))
     return _read_index(folder, filename) if filename.endswith(".json") else FileSet([filename])
@@ -95,6 +104,8 @@ def select_model(folder: Folder) -> FileSet | Presharded:
     elif extras:
         chosen = _select(folder, names)
     chosen = chosen or _select_other_format(folder)
+    if chosen is None and (indexes := sorted(filter(dcp.METADATA.fullmatch, present))):
+        chosen = FileSet([".metadata"] if ".metadata" in indexes else indexes, is_dcp=True)
     if chosen is None:
         is_adapter = has_adapter or "adapter_config.json" in present
         raise IsAdapter.at(folder.name) if is_adapter else _no_weights(folder, present)
@@ -251,7 +262,7 @@ def _no_weights(folder: Folder, present: Collection[str]) -> CheckpointError:
     elif any(name.endswith(".gguf") for name in present):
         remedy = "weightlib does not read GGUF, so use the model's safetensors release"
     elif any(name.endswith(".distcp") for name in present):
-        remedy = "Join the distributed checkpoint with torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
+        remedy = "The distributed checkpoint lacks its hidden .metadata file: copy that too, or let the save finish"
     elif any(name.endswith((".incomplete", ".part", ".crdownload", ".aria2")) for name in present):
         remedy = "Finish the download"
     return CheckpointError(

@@ -9,6 +9,9 @@ MAX_JSON_CONTAINERS = 1_000_000
 MAX_JSON_VALUES = 1_500_000
 #: A tensor takes about 30.
 MAX_PICKLE_STEPS = 3_000_000
+#: The index of a torch.distributed.checkpoint folder. A chunk, of the model or of its optimizer, takes about 70 steps.
+MAX_DCP_INDEX_BYTES = 300_000_000
+MAX_DCP_INDEX_STEPS = 80_000_000
 #: The records in a zip archive's directory, and the tensors in a pickle, which may share one description.
 MAX_PICKLED_TENSORS = 200_000
 MAX_TENSORS = 1_000_000

@@ -10,6 +10,8 @@ import torch
 from weightlib.checkpoint import discovery
 from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.checkpoint.config import ConfigSource, ModelConfig, from_meta_params, to_model_config
+from weightlib.checkpoint.containers.dcp import read_dcp
+from weightlib.checkpoint.containers.dcp_safetensors import check_every_rank_is_there
 from weightlib.checkpoint.containers.headers import SafetensorsContainer, TorchContainer, read_headers
 from weightlib.checkpoint.discovery import FileSet, Presharded
 from weightlib.checkpoint.index import absent_tensors, lost_extras
@@ -51,7 +53,9 @@ def open_source(source: Source, revision: str | None, config: ModelConfig | None
     checkpoint = _from_files(folder, filename, chosen)
     if any(name.startswith(discovery.ADAPTER) for name in checkpoint.filenames):
         raise discovery.IsAdapter.at(checkpoint.name)
-    return dataclasses.replace(checkpoint, config=config or checkpoint.config or _read_config(checkpoint))
+    checkpoint = dataclasses.replace(checkpoint, config=config or checkpoint.config or _read_config(checkpoint))
+    check_every_rank_is_there(checkpoint)
+    return checkpoint
 
 
 def open_adapter_files(source: Source, revision: str | None = None) -> Checkpoint:
@@ -116,6 +120,9 @@ def _why_unusable(key: object, value: object) -> str | None:
 
 def _from_files(folder: Folder, filename: str | None, chosen: FileSet) -> Checkpoint:
     name = folder.name if filename is None else folder.path(filename)
+    if chosen.is_dcp:
+        found, by_name = read_dcp(folder, chosen.filenames)
+        return _finish(Checkpoint(name, found, None, tuple(by_name.values()), folder, tuple(by_name)))
     lost = lost_extras(folder, chosen)
     headers = read_headers(folder, [name for name in chosen.filenames if name not in lost])
     tensors: dict[str, StoredTensor] = {}

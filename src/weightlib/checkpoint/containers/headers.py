@@ -4,11 +4,13 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import closing
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from weightlib.checkpoint import limits
+from weightlib.checkpoint.checkpoint import Checkpoint
 from weightlib.checkpoint.containers import safetensors_file, torch_file
 from weightlib.checkpoint.containers.container import Container
+from weightlib.checkpoint.containers.dcp_safetensors import chunks_in, with_chunks_joined
 from weightlib.checkpoint.damage import describe_impostor, within_memory
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.local import LocalFolder
@@ -23,7 +25,13 @@ _FIRST_READ = 4096
 
 class SafetensorsContainer(Container):
     def tensors(self) -> Iterable[StoredTensor]:
-        return safetensors_file.read_header(self.file, self.handle, self.start).values()
+        tensors, metadata = safetensors_file.read_header(self.file, self.handle, self.start)
+        self.chunks = chunks_in(self.file, tensors, metadata)
+        return tensors.values()
+
+    @classmethod
+    def assemble(cls, checkpoint: Checkpoint, opened: Sequence[Self]) -> Checkpoint:
+        return with_chunks_joined(checkpoint, [chunk for container in opened for chunk in container.chunks])
 
 
 class TorchContainer(Container):

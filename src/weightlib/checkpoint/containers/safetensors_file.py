@@ -42,8 +42,8 @@ _REMEDY = "Download the file again, or save it again with safetensors"
 _Layout = tuple[torch.dtype, tuple[int, ...], int]
 
 
-def read_header(file: Storage, handle: Handle, start: bytes) -> dict[str, StoredTensor]:
-    """The tensors of `file`, whose first bytes are `start`."""
+def read_header(file: Storage, handle: Handle, start: bytes) -> tuple[dict[str, StoredTensor], dict[str, str]]:
+    """The tensors and the metadata of `file`, whose first bytes are `start`."""
     if file.size < 8:
         raise CheckpointError(f"{file.name} is truncated: it has only {file.size} bytes. Download it again")
     length = int.from_bytes(start[:8], "little")
@@ -58,14 +58,15 @@ def read_header(file: Storage, handle: Handle, start: bytes) -> dict[str, Stored
     header = start[8:data_start] + read_bytes(handle, len(start), max(data_start - len(start), 0))
     try:
         with collector_paused():
-            return _tensors(_entries(header), file, data_start)
+            entries, metadata = _entries(header)
+            return _tensors(entries, file, data_start), metadata
     except RecursionError:
         raise CheckpointError(f"{file.name} has a header that is nested too deep. {_REMEDY}") from None
     except ValueError as cause:
         raise CheckpointError(f"{file.name} has an invalid header: {cause}. {_REMEDY}") from None
 
 
-def _entries(header: bytes) -> dict[str, Any]:
+def _entries(header: bytes) -> tuple[dict[str, Any], dict[str, str]]:
     check_json_size(header)
     text = header.decode()
     entries = json.loads(text)
@@ -86,7 +87,7 @@ def _entries(header: bytes) -> dict[str, Any]:
         json.loads(text, parse_int=_refuse_negative_zero)
     if b"\\" in header:
         json.dumps([list(entries), metadata], ensure_ascii=False).encode()  # Fails on a lone surrogate.
-    return entries
+    return entries, metadata or {}
 
 
 def _refuse_negative_zero(digits: str) -> None:

@@ -13,7 +13,7 @@ from weightlib.checkpoint.containers.safetensors_file import is_possible_shape
 from weightlib.checkpoint.containers.unpickle import Call, Name, Reference, dtype_named
 
 #: The keys under which trainers keep the model, beside the optimizer and their counters.
-_MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
+MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
 #: The short ones count only as whole words, so that an `upscaler` is not passed over.
 _TRAINING_KEY = re.compile(
     r"optimi[sz]er|scheduler|(?<![a-z])(optim|(grad)?scaler|rng|random|callback|loop|hyper_parameter)s?(?![a-z])"
@@ -93,8 +93,8 @@ def _unwrap(root: Any) -> dict[Any, Any]:
         if not isinstance(root, dict):
             raise Unusable("does not hold a mapping of names to tensors")
         children = {key: value for key, value in root.items() if isinstance(key, str) and type(value) is dict}
-        nested = [key for key in _MODEL_KEYS if key in children and _holds_arrays(children[key], set())]
-        if not nested and not any(_is_tensor(value) and not _is_training_state(key) for key, value in root.items()):
+        nested = [key for key in MODEL_KEYS if key in children and _holds_arrays(children[key], set())]
+        if not nested and not any(_is_tensor(value) and not is_training_state(key) for key, value in root.items()):
             # Fabric lets the user choose the keys.
             barren = set[int]()
             others = (key for key in children if not _TRAINING_KEY.search(key.lower()))
@@ -107,7 +107,7 @@ def _unwrap(root: Any) -> dict[Any, Any]:
     return dict(root)
 
 
-def _is_training_state(key: object) -> bool:
+def is_training_state(key: object) -> bool:
     return isinstance(key, str) and bool(_TRAINING_KEY.search(key.lower()) or _PROGRESS_KEY.fullmatch(key))
 
 

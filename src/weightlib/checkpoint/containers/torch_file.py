@@ -3,9 +3,10 @@
 import io
 import struct
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, NamedTuple, cast
 
 from weightlib.checkpoint import limits
 from weightlib.checkpoint.containers.state_dict import PickledTensor, Unusable, all_blobs, find_weights
@@ -36,8 +37,33 @@ def is_torch_file(start: bytes) -> bool:
 
 def read_header(file: Storage, handle: Handle, start: bytes) -> dict[str, StoredTensor]:
     """The model's tensors in `file`, whose first bytes are `start`. Optimizer state is left out."""
+    with _explained(file):
+        is_zip = start.startswith(_ZIP_RECORD)
+        return _stored(file, _read_zip(file, handle, find_weights) if is_zip else _read_stream(file, handle))
+
+
+def read_embedded(file: Storage, handle: Handle, offset: int, size: int) -> StoredTensor:
+    """The one tensor that was saved into these bytes of a larger file. Its offset counts from `offset`."""
+    part = _Part(file, handle, offset, size)
+    with _explained(file):
+        return _stored(file, _read_zip(part, part, lambda root: find_weights({"chunk": root})))["chunk"]
+
+
+class _Part(Storage, Handle):
+    def __init__(self, file: Storage, handle: Handle, offset: int, size: int) -> None:
+        self.name, self.size, self._handle, self._offset = file.name, size, handle, offset
+
+    def open(self) -> Handle:
+        return self
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._handle.read_into(self._offset + offset, buffer)
+
+
+@contextmanager
+def _explained(file: Storage) -> Iterator[None]:
     try:
-        weights, starts = (_read_zip if start.startswith(_ZIP_RECORD) else _read_stream)(file, handle)
+        yield
     except HoldsCode as cause:
         raise CheckpointError(
             f"{file.name} is a pickle that holds code ({cause}), which weightlib never runs. "
@@ -49,6 +75,10 @@ def read_header(file: Storage, handle: Handle, start: bytes) -> dict[str, Stored
         ) from None
     except (ValueError, zipfile.BadZipFile, NotImplementedError, struct.error, EOFError) as cause:
         raise _damaged(file, cause) from None
+
+
+def _stored(file: Storage, located: _Located) -> dict[str, StoredTensor]:
+    weights, starts = located
     return {
         name: StoredTensor(name, t.dtype, t.shape, file, starts[t.blob.key] + t.offset, t.strides)
         for name, t in weights.items()
@@ -86,7 +116,7 @@ def _damaged(file: Storage, cause: Exception) -> CheckpointError:
     return CheckpointError(f"{file.name} is a truncated or damaged PyTorch file: {str(cause)[:300]}. Download it again")
 
 
-def _read_zip(file: Storage, handle: Handle) -> _Located:
+def _read_zip(file: Storage, handle: Handle, find: Callable[[Any], dict[str, PickledTensor]]) -> _Located:
     try:
         archive = zipfile.ZipFile(_Window(handle, file.size).as_file())
     except zipfile.BadZipFile:
@@ -102,7 +132,7 @@ def _read_zip(file: Storage, handle: Handle) -> _Located:
         raise Unusable("was compressed or encrypted after it was saved, so it cannot be read by range")
     if "byteorder" in records and _contents(archive, records["byteorder"]) != b"little":
         raise Unusable("was saved on a big-endian machine")
-    weights = find_weights(unpickle(io.BytesIO(_contents(archive, records["data.pkl"]))))
+    weights = find(unpickle(io.BytesIO(_contents(archive, records["data.pkl"]))))
 
     needed = {}
     for name, tensor in weights.items():

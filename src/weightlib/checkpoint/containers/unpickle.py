@@ -20,6 +20,7 @@ _KNOWN_DATA = re.compile(
     | torch\.(Size|device|\w*Tensor|(cuda\.|storage\.)?\w+Storage|cuda\.\w+Tensor|per_\w+)
     | torch\.(nn\.parameter\.Parameter|serialization\._get_layout|torch_version\.TorchVersion)
     | torch\.(_utils\._rebuild_\w+|_tensor\._rebuild_from_type(_v2)?)
+    | torch\.distributed\.checkpoint\.(metadata\.\w+|filesystem\._StorageInfo)
     | (builtins|__builtin__)\.(bytearray|bytes|set|frozenset|complex|dict|list|tuple|int|long|float|slice|x?range)
     | argparse\.Namespace | types\.SimpleNamespace | typing\.Any | _io\.BytesIO
     | pathlib\.(_local\.)?\w*Path | datetime\.(date|datetime|timedelta|timezone)
@@ -61,11 +62,11 @@ class Reference:
     key: Any
 
 
-def unpickle(stream: IO[bytes]) -> Any:
+def unpickle(stream: IO[bytes], max_steps: int | None = None) -> Any:
     """The next pickle in `stream`. Raises `HoldsCode`, or `ValueError` if it is malformed."""
     try:
         with collector_paused():
-            return _Machine().run(stream)
+            return _Machine().run(stream, max_steps or limits.MAX_PICKLE_STEPS)
     except (LookupError, TypeError, AttributeError, OverflowError, DeprecationWarning):
         raise ValueError("its pickle is malformed") from None
 
@@ -77,11 +78,11 @@ class _Machine:
         self._memo: dict[Any, Any] = {}
         self._steps = 0
 
-    def run(self, stream: IO[bytes]) -> Any:
+    def run(self, stream: IO[bytes], max_steps: int) -> Any:
         for opcode, argument, _ in pickletools.genops(stream):
             self._steps += 1
-            if self._steps > limits.MAX_PICKLE_STEPS:
-                raise ValueError(f"its pickle is over the limit of {limits.MAX_PICKLE_STEPS:,} steps")
+            if self._steps > max_steps:
+                raise ValueError(f"its pickle is over the limit of {max_steps:,} steps")
             if opcode.name in _LITERALS:
                 self._stack.append(argument)
             else:
@@ -156,8 +157,8 @@ class _Machine:
 def _put(container: Any, items: list[Any]) -> None:
     if isinstance(container, dict):
         for key, value in zip(items[::2], items[1::2], strict=True):
-            # Only strings name weights, and hashing a crafted tuple can take for ever.
-            container[key if isinstance(key, str) else object()] = value
+            # Hashing a crafted tuple can take for ever. A call is hashed by its identity.
+            container[key if isinstance(key, str | Call) else object()] = value
     else:
         (container.contents if isinstance(container, Call) else container).extend(items)
 
