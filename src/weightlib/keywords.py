@@ -41,6 +41,7 @@ class FillOptions(_Changeable, total=False):
     split_vocab: bool
     bias_on_rank0: bool
     vision: bool
+    draft: bool
     layout: Literal["checkpoint", "fused"]
     dtype: torch.dtype | str | None
     device: torch.device | str | int

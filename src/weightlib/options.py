@@ -125,6 +125,7 @@ class LoadConfig(BaseModel):
     split_vocab: bool = Field(True, description="Cut the embedding and the head; otherwise they stay whole")
     bias_on_rank0: bool = Field(False, description="Give zeros for a row-parallel bias on all ranks but the first")
     vision: bool = Field(True, description="Load a multimodal model's vision tower, whole, on the first stage")
+    draft: bool = Field(False, description="Also load the speculative (MTP) layers, on the last stage")
     layout: Literal["checkpoint", "fused"] = Field(
         "checkpoint", description="Stored names and axis order, or one fused vocabulary for every family"
     )

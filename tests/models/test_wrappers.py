@@ -90,10 +90,25 @@ def test_qwen3_vl_moe_as_released_has_transposed_stacks(wrapped):
         wl.plan(in_memory(tensors, config))
 
 
-def test_an_unknown_tensor_in_a_known_wrapper(wrapped):
+def test_an_unknown_tensor_under_the_root_of_a_known_wrapper(wrapped):
     tensors, config = read(wrapped("llava")[1])
-    with pytest.raises(wl.CheckpointError, match=r"value_head\.weight .* is unexpected"):
-        wl.plan(in_memory(tensors | {"value_head.weight": torch.ones(1, 32)}, config))
+    for name in ("language_model.model.value_head.weight", "language_model.lm_head.bias"):
+        with pytest.raises(wl.CheckpointError, match=rf"{name} .* is unexpected"):
+            wl.plan(in_memory(tensors | {name: torch.ones(66)}, config))
+
+
+@pytest.mark.parametrize("around", ["llm.", "model.thinker.", "language_model."])
+def test_the_root_and_what_lies_outside_it_may_have_any_name(saved, around):
+    folder = saved("llama")[1]
+    text, config = read(folder)
+    eyes = {name: torch.randn(4, 4) for name in ("eyes.layers.0.w", "eyes.layers.1.attn.bias", "model.ears", "bridge")}
+    source = in_memory({around + k: t for k, t in text.items()} | eyes, {"model_type": "acme", "llm_config": config})
+    assert_same(wl.load(source), {around + k: t for k, t in text.items()} | eyes)
+    assert_same_fused(source, folder, vision=False)
+    options = {"tp_size": 2, "pp_size": 2, "layout": "fused"}
+    assert_same(wl.load(source, **options), dict(wl.load(folder, **options)) | eyes)
+    assert not eyes.keys() & wl.load(source, pp_rank=1, **options).keys()
+    assert not eyes.keys() & wl.load(source, vision=False).keys()
 
 
 def test_a_tower_in_a_model_that_has_none(saved):

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import torch
@@ -181,6 +181,11 @@ def from_meta_params(params: Mapping[str, Any], *, name: str) -> ModelConfig:
 def text_section(raw: Mapping[str, Any]) -> Mapping[str, Any]:
     """The language model's own part of a config, which may be all of it."""
     return _sections(raw)[0]
+
+
+def stated_value(raw: Mapping[str, Any], spellings: Sequence[str]) -> Any:
+    """The first of these keys that has a value. A dot leads into a nested object."""
+    return _find(_sections(raw), tuple(spellings))[1]
 
 
 def _sections(raw: Mapping[str, Any]) -> list[Mapping[str, Any]]:

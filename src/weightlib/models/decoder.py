@@ -6,17 +6,18 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, ClassVar
 
-from weightlib.checkpoint import ModelConfig
+from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.errors import ConfigError
-from weightlib.models.blocks import ATTENTION, LAYER, MLP, cache_scales, linear, norm
+from weightlib.models.blocks import ATTENTION, LAYER, MLP, cache_scales, linear, norm, parameter
 from weightlib.splits import Dim, Even, Fused, Heads, Vocab
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
-from weightlib.weights.family import Family
-from weightlib.weights.module import WeightModule
-from weightlib.weights.stored_names import with_infos
+from weightlib.weights.family import DRAFT, Family, LayerStack
+from weightlib.weights.module import CompositeWeight, WeightModule
+from weightlib.weights.names import Verbatim, module_of
+from weightlib.weights.stored_names import with_infos, with_stored_names
 
-#: What multimodal models keep beside their language model, with or without `model.` in front.
+#: What multimodal models keep beside their language model, even where that has the root `model.` or none.
 _TOWERS = (
     "vision_tower.",
     "vision_model.",
@@ -27,13 +28,21 @@ _TOWERS = (
     "connector.",
     "mlp1.",
     "image_newline",
+    "projector.",
+    "sam_model.",
+    "view_seperator",
 )
 MTP_MODULE = r"(^|\.)mtp(_layers)?\."
 _MOST_MTP_LAYERS = 64
+_MTP_PREFIXES = ("mtp.layers", "model.mtp.layers", "model.mtp_layers", "mtp", "model.mtp")
+_MTP_NUMBER = re.compile(r"(?:^|\.)mtp(?:[._]layers)?\.(\d{1,2})\.")
 
 
 class Decoder(Family):
-    """Llama's weights, as dimensions and methods that a family overrides where it differs."""
+    """Llama's weights, as dimensions and methods that a family overrides where it differs.
+
+    Private: `draft_names`, `draft_period`, `draft_layer`, `draft_inputs`, `draft_outputs`.
+    """
 
     roots: ClassVar[tuple[str, ...]] = (
         "model.",
@@ -46,13 +55,18 @@ class Decoder(Family):
     )
     wrappers = ("idefics3", "llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
     stored_embedding: ClassVar[str] = "model.embed_tokens.weight"
-    stored_head: ClassVar[tuple[str, ...]] = ("lm_head.weight", "language_model.lm_head.weight")
+    stored_head: tuple[str, ...] = ("lm_head.weight", "language_model.lm_head.weight")
     #: Its tensors may be spread over several files.
     in_pieces: ClassVar[bool] = False
     #: The norms over the hidden size in every layer.
     layer_norms: ClassVar[tuple[str, ...]] = ("input_layernorm", "post_attention_layernorm")
     #: Each query and key head is normalized, with one weight for all heads.
     qk_norm: bool = False
+    #: Like `stored_names`, for the speculative layers alone.
+    draft_names: ClassVar[Mapping[str, str]] = {}
+    #: How many speculative layers lie between one `eh_proj` and its head's norm. With 0, all of them do.
+    draft_period: int = 1
+    _root = ""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -174,12 +188,74 @@ class Decoder(Family):
         # Buffers that older versions of transformers saved, and that follow from the config.
         yield r"(^|\.)rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$"
         yield r"\.(self_attn|attn|attention)\.(masked_)?bias$|(^|\.)(causal_mask|position_ids)$"
-        # Layers for speculative decoding are in a module of their own, or numbered on from the model's.
-        extra = max(map(self.count, ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")))
-        if extra:
+        yield from self.draft_patterns()
+
+    def locate(self, checkpoint: Checkpoint) -> None:
+        super().locate(checkpoint)
+        self._root = self.root_in(checkpoint)
+        if self.is_wrapped and self._root not in ("", "model."):
+            # The head is in one of the modules around the root.
+            parts, head = self._root.split("."), self.stored_head[0]
+            around = (".".join([*parts[:n], head]) for n in range(1, len(parts)))
+            self.stored_head = (*self.stored_head, *map(Verbatim, around))
+
+    def root_in(self, checkpoint: Checkpoint) -> str:
+        """A wrapper may call it anything. It has an embedding beside its layers, which a tower does not."""
+        root, names = super().root_in(checkpoint), checkpoint.tensors
+        if not self.is_wrapped or any(name.startswith(root + self.layer_prefix) for name in names):
+            return root
+        embedding = next(iter(self._group("inputs", self.inputs()).get_components())).declaration.weights[0]
+        modules = [f".{module_of(name).removeprefix(self.roots[0])}." for name in embedding.spellings]
+        embedded = {name[: name.index(module) + 1] for module in modules for name in names if module in name}
+        last = f"{self.layer_prefix}{self.num_layers - 1}."
+        found = [other for other in embedded if any(name.startswith(other + last) for name in names)]
+        return found[0] if len(found) == 1 else root
+
+    def is_outside(self, name: str) -> bool:
+        heads = tuple(head.removesuffix("weight") for head in self.stored_head)
+        return self.is_wrapped and not name.startswith((self._root, *heads)) and not re.search(MTP_MODULE, name)
+
+    def draft_patterns(self) -> Iterable[str]:
+        """Speculative layers are in a module of their own, or numbered on from the model's."""
+        if self._announced_drafts:
             yield MTP_MODULE
-        for index in range(self.num_layers, self.num_layers + min(extra, _MOST_MTP_LAYERS)):
+        for index in range(self.num_layers, self.num_layers + self._announced_drafts):
             yield rf"(^|\.){re.escape(self.layer_prefix)}{index}\."
+
+    def drafts(self) -> Iterable[LayerStack]:
+        # Configs count a module's layers in too many ways, or not at all.
+        numbers = [int(found[1]) for name in self._tensors if (found := _MTP_NUMBER.search(name))]
+        depth = max(numbers, default=-1) + 1 or self._announced_drafts
+        period = self.draft_period or depth
+
+        def layer(index: int) -> Iterable[WeightModule]:
+            n = index - self.num_layers
+            before = self.draft_inputs() if n % period == 0 else ()
+            after = self.draft_outputs() if (n + 1) % period == 0 else ()
+            group: WeightModule = CompositeWeight("draft", (*before, *self.draft_layer(index), *after))
+            place = {LAYER: "|".join(f"{prefix}.{n}" for prefix in _MTP_PREFIXES)} if numbers else {}
+            return [with_stored_names(group, table) if (table := {**place, **self.draft_names}) else group]
+
+        return [LayerStack(DRAFT, depth, layer, first=self.num_layers)]
+
+    def draft_inputs(self) -> Iterable[WeightModule]:
+        """What joins the next token's embedding to the hidden state. Some releases repeat the embedding here."""
+        yield parameter(f"{LAYER}.embed_tokens.weight", self.vocab, self.hidden, optional=True)
+        yield norm(f"{LAYER}.enorm", self.hidden)
+        yield norm(f"{LAYER}.hnorm", self.hidden)
+        yield linear(f"{LAYER}.eh_proj", self.hidden, Dim(2 * self.hidden.extent), quantizable=False)
+
+    def draft_layer(self, index: int) -> Iterable[WeightModule]:
+        return self.layer(index)
+
+    def draft_outputs(self) -> Iterable[WeightModule]:
+        yield norm(f"{LAYER}.shared_head.norm", self.hidden)
+        yield parameter(f"{LAYER}.shared_head.head.weight", self.vocab, self.hidden, optional=True)
+
+    @property
+    def _announced_drafts(self) -> int:
+        keys = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+        return min(max(map(self.count, keys)), _MOST_MTP_LAYERS)
 
     def _group(self, name: str, weights: Iterable[WeightModule]) -> WeightModule:
         group = super()._group(name, weights)

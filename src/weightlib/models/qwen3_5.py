@@ -4,19 +4,28 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from weightlib.errors import ConfigError
-from weightlib.models.blocks import LAYER, linear, norm, parameter
+from weightlib.models.blocks import LAYER
 from weightlib.models.decoder import MTP_MODULE, Decoder
+from weightlib.models.mixers import gated_delta_net
 from weightlib.models.moe import MoeDecoder
 from weightlib.splits import Fused, Heads
 from weightlib.weights.module import WeightModule
 
-NET = f"{LAYER}.linear_attn"
+#: The parts around Qwen's speculative layers are stored once for all of them.
+DRAFT_NAMES = {
+    f"{LAYER}.enorm": "mtp.pre_fc_norm_embedding",
+    f"{LAYER}.hnorm": "mtp.pre_fc_norm_hidden",
+    f"{LAYER}.eh_proj": "mtp.fc",
+    f"{LAYER}.shared_head.norm": "mtp.norm",
+}
 
 
 class Qwen35(Decoder):
     model_types = ("qwen3_5", "qwen3_5_text")
     defaults = {"head_dim": 256, "full_attention_interval": 4, "linear_conv_kernel_dim": 4}
     qk_norm = True
+    draft_names = DRAFT_NAMES
+    draft_period = 0
 
     @cached_property
     def qkv(self) -> Fused:
@@ -24,29 +33,15 @@ class Qwen35(Decoder):
         return Fused(q=Heads(self.heads.count, 2 * self.heads.width), k=self.kv_heads, v=self.kv_heads)
 
     def attention(self, index: int) -> Iterable[WeightModule]:
-        return super().attention(index) if self._has_full_attention(index) else self._delta_net()
+        return super().attention(index) if self._has_full_attention(index) else gated_delta_net(self)
 
-    def ignored(self) -> Iterable[str]:
-        return (*super().ignored(), MTP_MODULE)
-
-    def _delta_net(self) -> Iterable[WeightModule]:
-        key_count, value_count = self.size("linear_num_key_heads"), self.size("linear_num_value_heads")
-        keys = Heads(key_count, self.size("linear_key_head_dim"), replicate=True, name="linear key heads")
-        values = Heads(value_count, self.size("linear_value_head_dim"), name="linear value heads")
-        each, qkv = Heads(value_count, name="linear value heads"), Fused(q=keys, k=keys, v=values)
-        for name, rows in {"qkvz": Fused(qkv=qkv, z=values), "ba": Fused(b=each, a=each)}.items():
-            stored = [f"{NET}.in_proj_{part}" for part in rows.parts]
-            yield linear(f"{NET}.in_proj_{name}", rows, self.hidden, stored=stored)
-        yield parameter(f"{NET}.conv1d.weight", qkv, 1, self.size("linear_conv_kernel_dim"))
-        yield parameter(f"{NET}.A_log", each, keep_dtype=True)
-        yield parameter(f"{NET}.dt_bias", each)
-        yield norm(f"{NET}.norm", values.width)
-        yield linear(f"{NET}.out_proj", self.hidden, values)
+    def draft_patterns(self) -> Iterable[str]:
+        return (*super().draft_patterns(), MTP_MODULE)
 
     def _has_full_attention(self, index: int) -> bool:
         kinds = self.config.get("layer_types")
-        if kinds is None:
-            return (index + 1) % self.size("full_attention_interval") == 0
+        if kinds is None or index >= self.num_layers:
+            return index >= self.num_layers or (index + 1) % self.size("full_attention_interval") == 0
         kind = kinds[index] if isinstance(kinds, list | tuple) and index < len(kinds) else None
         if kind not in ("linear_attention", "full_attention"):
             raise ConfigError(

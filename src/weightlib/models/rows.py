@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 from typing_extensions import override
 
 from weightlib.models.blocks import ATTENTION, LAYER, MLP, linear, norm, parameter, spanning_norm
-from weightlib.models.decoder import Decoder
+from weightlib.models.decoder import MTP_MODULE, Decoder
 from weightlib.models.latent import latent_attention
 from weightlib.models.moe import EXPERTS, MoeDecoder, shared_ffn
 from weightlib.splits import Dim, Fused, Heads
@@ -70,7 +70,7 @@ class DecoderRow(Decoder):
     is_gated: bool = True
     ffn_bias: bool = flag_of("mlp_bias")
     #: Which of "qkv_proj" and "gate_up_proj" are stored as one tensor.
-    stored_fused: ClassVar[tuple[str, ...]] = ()
+    stored_fused: tuple[str, ...] = ()
     #: Further tensors under `self_attn`, under each layer, and by their full names on the first and the last stage.
     attention_extras: ClassVar[Extras] = {}
     layer_extras: ClassVar[Extras] = {}
@@ -111,8 +111,15 @@ class DecoderRow(Decoder):
         return [norm(f"{LAYER}.{name}", self.hidden, bias=self.norm_bias) for name in self.layer_norms]
 
     def mixer(self, index: int) -> Iterable[WeightModule]:
-        """What mixes a layer's tokens: attention, unless a hybrid says otherwise."""
-        return self.attention(index)
+        """What mixes a layer's tokens."""
+        return self.recurrence() if self.is_recurrent(index) else self.attention(index)
+
+    def recurrence(self) -> Iterable[WeightModule]:
+        """A hybrid names one of `mixers` here."""
+        raise self._refuse("layer_types", "a list of kinds of attention")
+
+    def is_recurrent(self, index: int) -> bool:
+        return index < self.num_layers and self.per_layer("layer_types", index) in ("linear_attention", "mamba", "conv")
 
     @override
     def attention(self, index: int) -> Iterable[WeightModule]:
@@ -156,13 +163,17 @@ class DecoderRow(Decoder):
             yield self.final_norm()
         yield self.head()
         if self.head_bias:
-            stored = [name.removesuffix("weight") + "bias" for name in self.stored_head]
+            stored = [type(name)(name.removesuffix("weight") + "bias") for name in self.stored_head]
             yield parameter("lm_head.bias", self.vocab, stored=stored)
         yield from self.extras("", self.output_extras)
 
     @override
     def final_norm(self) -> WeightModule:
         return norm("model.norm", self.hidden, bias=self.norm_bias)
+
+    @override
+    def draft_patterns(self) -> Iterable[str]:
+        return (*super().draft_patterns(), MTP_MODULE)
 
     def _qk_norm(self, name: str, heads: Heads) -> WeightModule:
         name = f"{ATTENTION}.{name}"

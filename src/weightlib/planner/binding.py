@@ -12,7 +12,7 @@ from weightlib.splits import Dim, Experts
 from weightlib.splits.fused import Axis
 from weightlib.weights.contents import Packed, Plain
 from weightlib.weights.declaration import CkptWeightInfo, Declaration
-from weightlib.weights.family import TEXT
+from weightlib.weights.family import DRAFT, TEXT
 from weightlib.weights.module import Leaf
 from weightlib.weights.names import EXPERT, Names, Verbatim, fill_layer, module_of
 from weightlib.weights.stored import StoredModule, UnevenExperts
@@ -48,7 +48,7 @@ class Bound(NamedTuple):
     @property
     def text_layer(self) -> int | None:
         """Its layer, as pipeline stages and expert placements count them."""
-        return self.layer if self.stack == TEXT else None
+        return self.layer if self.stack in (TEXT, DRAFT) else None
 
     @property
     def first(self) -> BoundModule:

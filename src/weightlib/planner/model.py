@@ -26,7 +26,7 @@ def bind_model(checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[O
     if options.mmap:
         raise ConfigError("mmap=True needs a pre-sharded source: write one with `weightlib shard`")
     quant = QuantConfig.from_checkpoint(checkpoint)
-    kind = find_family(checkpoint.config, options.family)
+    kind = find_family(checkpoint.config, options.family, checkpoint)
     if kind is None and needs_family(options):
         raise _unknown_family(checkpoint)
     with collector_paused():
@@ -36,6 +36,8 @@ def bind_model(checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[O
             planner = _bind(checkpoint, options, adapters, quant, kind)
             planner.problems.raise_any()
         except WeightlibError:
+            if not options.vision and kind(checkpoint.config).is_wrapped:
+                raise
             # Nothing is to be sharded or fused, so the stored tensors are right whatever the family makes of them.
             planner = _bind(checkpoint, options, adapters, quant, None)
             if planner.problems:
@@ -48,7 +50,7 @@ def needs_family(options: LoadConfig) -> bool:
 
 
 def _may_load_as_stored(kind: type[Family], checkpoint: Checkpoint, options: LoadConfig) -> bool:
-    if needs_family(options) or options.family is not None or not options.vision or checkpoint.config is None:
+    if needs_family(options) or options.family is not None or checkpoint.config is None:
         return False
     return not kind.strict or kind.is_presumed(checkpoint.config)
 
@@ -64,16 +66,20 @@ def _bind(
     for adapter in adapters:
         config = adapter.start(config, kind)
     family = kind(config) if kind and config else None
+    if family is not None:
+        family.locate(checkpoint)
     planner = Planner(checkpoint, options, adapters, quant, family)
     ignored = list(options.ignore)
     if family is None:
         planner.layers = range((config and config.num_hidden_layers) or 0)
         _add_as_stored(planner, checkpoint.tensors)
     else:
-        ignored += family.ignored()
+        wanted = set(family.draft_patterns()) if options.draft else set()
+        ignored += [pattern for pattern in family.ignored() if pattern not in wanted]
         _add_family(planner, family)
         if _may_load_as_stored(type(family), checkpoint, options) and not planner.problems:
-            is_ignored = any_of(ignored if family.strict else options.ignore)
+            # Under any other root, the first release knew no family and so left nothing out.
+            is_ignored = any_of(ignored if family.strict and planner.names.root[1] in family.roots else options.ignore)
             _add_as_stored(planner, [name for name in checkpoint.tensors if not is_ignored(name)])
     for adapter in adapters:
         with planner.problems.collect():
@@ -94,6 +100,9 @@ def _add_family(planner: Planner, family: Family) -> None:
         else:
             for layer, weights in family.groups(stack):
                 planner.add(weights, layer, stack=stack.name, keep=options.pp_rank == 0 and options.vision)
+    for stack in family.drafts() if options.draft else ():
+        for layer, weights in family.groups(stack):
+            planner.add(weights, layer, stack=stack.name, keep=options.pp_rank == options.pp_size - 1)
     _add_towers(planner, family)
     _check_expert_options(planner)
 
@@ -113,9 +122,10 @@ def _add_text_model(planner: Planner, family: Family, stack: LayerStack) -> None
 def _add_towers(planner: Planner, family: Family) -> None:
     """The parts beside the text model that no stack declares are loaded whole, on the first stage."""
     options, names = planner.options, planner.names
-    if not family.towers:
+    if not (family.towers or family.is_wrapped):
         return
-    stored = [name for name in names.tensors if name.startswith(family.towers)]
+    unclaimed = (name for name in names.tensors if name not in names.claimed)
+    stored = [name for name in unclaimed if name.startswith(family.towers) or family.is_outside(name)]
     if not options.vision:
         # A family may declare a tower's weights among the text model's.
         planner.kept = [w for w in planner.kept if not (isinstance(w, Bound) and _is_under(w, family.towers))]
@@ -150,6 +160,8 @@ def _add_as_stored(planner: Planner, stored: Iterable[str], stack: str = TEXT, k
 
 def _stored_layers(planner: Planner, family: Family) -> int:
     """How many layers the checkpoint has. A count that differs from the config's is reported once, here."""
+    if not family.layer_prefix:
+        return family.num_layers
     tensors, prefix = planner.names.tensors, planner.names.root[1] + family.layer_prefix
     start, expected = len(prefix), family.num_layers
     # A few characters hold any real layer number, and slicing is far quicker than matching each name.

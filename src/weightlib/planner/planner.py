@@ -20,7 +20,7 @@ from weightlib.planner.slicing import Dimensions
 from weightlib.planner.ties import find_ties
 from weightlib.runtime.devices import check_device
 from weightlib.splits import Mesh
-from weightlib.weights.family import TEXT, Family
+from weightlib.weights.family import DRAFT, TEXT, Family
 from weightlib.weights.module import Leaf, WeightModule, check_not_overridden
 from weightlib.weights.names import Names, any_of, fill_layer
 from weightlib.weights.quant import QuantConfig, QuantizeTo
@@ -101,7 +101,9 @@ class Planner:
     def share(self) -> Share:
         kept = (weight for weight in self.kept if isinstance(weight, Bound))
         reductions = reductions_of(kept, self.mesh(), self.options.layout == "fused")
-        return share_of(self.bound, self.layers, self.mesh, reductions)
+        drafts = [weight for weight in self.kept if isinstance(weight, Bound) and weight.stack == DRAFT]
+        weights = [weight for weight in self.bound if weight.stack != DRAFT] + drafts
+        return share_of(weights, self.layers, self.mesh, reductions)
 
     def tp_sizes(self) -> list[int]:
         """The values of `tp_size` that the model's dimensions allow, with the other options as they are."""

@@ -1,6 +1,8 @@
 """Axes that hold several dimensions, or hold one in an unusual order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 from weightlib.errors import DeclarationError
@@ -99,3 +101,31 @@ def in_stored_order(axis: Axis, mesh: Mesh) -> Selection:
         return Selection.span(real.hull.start, real.hull.stop) + padding
     blocks = (Run(run.start + n * run.stride, run.length) for run in real.runs for n in range(run.repeat))
     return Selection.from_runs(sorted(blocks)) + padding
+
+
+@dataclass(frozen=True)
+class Stretch(Dim):
+    """The elements from `start` on of another axis, for a tensor that holds only some of them, or more.
+
+    A rank takes those that it has of the whole axis, so shares may differ in size. Unsharded, nothing is left out.
+    """
+
+    _: KW_ONLY
+    of: Axis
+    start: int = 0
+
+    @classmethod
+    def pieces(cls, axis: Axis, sizes: Sequence[int]) -> Fused:
+        """`axis`, stored as consecutive tensors of these sizes."""
+        starts = accumulate(sizes, initial=0)
+        return Fused(1, **{str(n): cls(size, of=axis, start=next(starts)) for n, size in enumerate(sizes)})
+
+    def divides(self, mesh: Mesh, ways: int) -> bool:
+        return all(part.dim.divides(mesh, mesh.part(part.dim).size) for part in segments(self.of))
+
+    def select(self, mesh: Mesh) -> Selection:
+        share = in_fused_order(self.of, mesh)
+        if len(share) == self.of.extent:
+            return Selection.span(0, self.extent)
+        stop = self.start + self.extent
+        return Selection.from_runs(part for run in share.real.runs for _, part in run.clipped(self.start, stop))

@@ -240,8 +240,7 @@ def _check_standard(planner: Planner) -> None:
             f"{checkpoint.name} is in {family.maker}'s layout, whose params.json does not say all that a standard "
             f"config must: use the model's Hugging Face release, or transformers' conversion script. {remedy}"
         )
-    towers = family.towers if family else ()
-    if not options.vision and any(name.startswith(towers) for name in checkpoint):
+    if family and not options.vision and any(n.startswith(family.towers) or family.is_outside(n) for n in checkpoint):
         raise ConfigError(f"a standard checkpoint needs the towers that its config names: leave vision out. {remedy}")
     parts = (part for bound in planner.bound for part in bound.modules)
     for stored in (part.stored for part in parts if options.quantize and isinstance(part.content, Packed)):

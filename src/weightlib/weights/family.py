@@ -1,36 +1,40 @@
 """The root of the model families. Defining a subclass registers it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
 
-from weightlib.checkpoint import Checkpoint, ModelConfig
-from weightlib.checkpoint.config import text_section
+from weightlib.checkpoint import Checkpoint, ModelConfig, StoredTensor
+from weightlib.checkpoint.config import stated_value, text_section
 from weightlib.checkpoint.limits import MAX_OTHER_SIZE, MAX_SIZES
 from weightlib.errors import ConfigError, did_you_mean
 from weightlib.options import NO_FAMILY
-from weightlib.registry import Registered, most_specific, registered
+from weightlib.registry import Registered, claimants, most_specific, registered
 from weightlib.weights.module import CompositeWeight, WeightModule
 from weightlib.weights.stored_names import with_stored_names
 
 #: The name of the stack that pipeline stages divide, and that `Share` describes.
 TEXT = "text"
+#: The stack of speculative layers, which the last stage holds. They are numbered on from the text model's.
+DRAFT = "draft"
 
 
 class LayerStack(NamedTuple):
-    """Numbered layers, with the weights before and after them. Any but the text model's is a tower."""
+    """Numbered layers, with the weights before and after them. Any but the text model and its draft is a tower."""
 
     name: str
     depth: int
     layer: Callable[[int], Iterable[WeightModule]]
     inputs: Callable[[], Iterable[WeightModule]] = tuple
     outputs: Callable[[], Iterable[WeightModule]] = tuple
+    first: int = 0
 
 
 class Family(Registered):
     """Declares every weight of one architecture, under the names of the fused layout.
 
     Private: `stored_names`, `size_keys`, `strict`, `wrappers`, `maker`, `stacks`, `groups`, `root_in`,
-    `is_presumed`.
+    `is_presumed`, `other_keys`, `locate`, `stored_shape`, `is_outside`, `drafts`, `draft_patterns`, `recognizes`.
     """
 
     #: The `model_type` values that it reads. Not inherited, so a subclass claims only what it names.
@@ -42,21 +46,25 @@ class Family(Registered):
     #: What the text model's names may begin with. Declarations use the first.
     roots: ClassVar[tuple[str, ...]] = ("model.", "")
     #: What follows the root in the name of every layer's tensors.
-    layer_prefix: ClassVar[str] = "layers."
+    layer_prefix: str = "layers."
     #: Prefixes of the parts that are loaded as stored and never cut, such as a vision tower.
     towers: tuple[str, ...] = ()
     #: What parts of the declared tensors' names are stored as, such as {"self_attn.o_proj": "attention.wo"}.
     stored_names: Mapping[str, str] = {}
     #: The sizes that transformers reads only under another key, such as {"intermediate_size": "n_inner"}.
     size_keys: ClassVar[Mapping[str, str]] = {}
+    #: Other spellings of the keys that it reads, as in {"num_experts": "moe.num_experts|n_experts"}.
+    other_keys: ClassVar[Mapping[str, str]] = {}
     #: If false, a load that shards and fuses nothing keeps undeclared tensors, and takes a misfit as it is stored.
     strict: ClassVar[bool] = True
-    #: Multimodal model types whose every tensor is the language model's or a tower's.
+    #: Multimodal model types that keep nothing of their own under the language model's root.
     wrappers: ClassVar[tuple[str, ...]] = ()
     #: Set for a maker's own layout, whose config does not say all that transformers needs.
     maker: ClassVar[str] = ""
     #: The model's config, completed from `defaults`.
     config: ModelConfig
+    #: The checkpoint's tensors, once it is located.
+    _tensors: Mapping[str, StoredTensor] = MappingProxyType({})
 
     def __init__(self, config: ModelConfig) -> None:
         stated = text_section(config.raw)
@@ -65,12 +73,19 @@ class Family(Registered):
         self.is_wrapped = is_nested or "vision_config" in config.raw
         defaults = self.defaults | self.nested_defaults if self.is_wrapped else self.defaults
         # As in transformers, a null overrides the default: DeepSeek's q_lora_rank=null means "none".
-        self.config = config.with_defaults({key: defaults[key] for key in defaults if key not in stated})
+        defaults = {key: defaults[key] for key in defaults if key not in stated}
+        respelt = {key: stated_value(config.raw, others.split("|")) for key, others in self.other_keys.items()}
+        self.config = config.with_defaults(defaults | {key: v for key, v in respelt.items() if v is not None})
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
         """Whether this is the family for a config. By default, `model_types` decides."""
         return bool({config.model_type, config.text_model_type} & set(cls.__dict__.get("model_types", ())))
+
+    @classmethod
+    def recognizes(cls, checkpoint: Checkpoint) -> bool:
+        """For a model that shares another's config: whether these tensors are this family's all the same."""
+        return False
 
     def size(self, key: str) -> int:
         """A size from the config, by its `ModelConfig` field or its key in config.json."""
@@ -116,12 +131,28 @@ class Family(Registered):
         """The text model, and any towers that are declared."""
         return [LayerStack(TEXT, self.num_layers, self.layer, self.inputs, self.outputs)]
 
+    def drafts(self) -> Iterable[LayerStack]:
+        """The speculative layers, which `draft=True` adds."""
+        return ()
+
+    def draft_patterns(self) -> Iterable[str]:
+        """Those of `ignored` that stand for speculative layers."""
+        return ()
+
     def groups(self, stack: LayerStack) -> Iterator[tuple[int | None, WeightModule]]:
         """A stack's inputs, each layer with its number, and its outputs, under their stored names."""
         yield None, self._group(f"{stack.name} inputs", stack.inputs())
-        for index in range(stack.depth):
+        for index in range(stack.first, stack.first + stack.depth):
             yield index, self._group(f"{stack.name} layer", stack.layer(index))
         yield None, self._group(f"{stack.name} outputs", stack.outputs())
+
+    def locate(self, checkpoint: Checkpoint) -> None:
+        """Called before any weight is declared, for a family whose releases store the same weights in several ways."""
+        self._tensors = checkpoint.tensors
+
+    def stored_shape(self, suffix: str) -> tuple[int, ...]:
+        """The shape of the first stored tensor whose name ends so. It is empty if there is none."""
+        return next((tuple(tensor.shape) for name, tensor in self._tensors.items() if name.endswith(suffix)), ())
 
     def root_in(self, checkpoint: Checkpoint) -> str:
         """Which of `roots` the checkpoint uses."""
@@ -130,6 +161,10 @@ class Family(Registered):
             if any(name.startswith(prefix) for name in checkpoint.tensors):
                 return root
         return self.roots[0]
+
+    def is_outside(self, name: str) -> bool:
+        """Whether a stored tensor is a wrapper's own, and no part of the text model."""
+        return False
 
     @classmethod
     def is_presumed(cls, config: ModelConfig) -> bool:
@@ -148,13 +183,17 @@ class Family(Registered):
         )
 
 
-def find_family(config: ModelConfig | None, asked: object = None) -> type[Family] | None:
+def find_family(
+    config: ModelConfig | None, asked: object = None, checkpoint: Checkpoint | None = None
+) -> type[Family] | None:
     """The family for a config, unless the `family` option has `asked` for one."""
     if asked is not None:
         return _named_family(asked, config)
     if config is None:
         return None
-    matches = _without_superseded([family for family in registered(Family) if family.support(config)])
+    matches = _without_superseded(claimants(registered(Family), "support", config))
+    if checkpoint is not None and all(map(_is_built_in, matches)):
+        matches = claimants(registered(Family), "recognizes", checkpoint) or matches
     # A family that names the wrapper beats one that only names the language model inside it.
     outer = config.model_copy(update={"text_model_type": config.model_type})
     matches = [family for family in matches if family.support(outer)] or matches

@@ -10,6 +10,7 @@ from itertools import product
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import Leaf, WeightModule
+from weightlib.weights.names import Verbatim
 
 
 def with_stored_names(weight: WeightModule, table: Mapping[str, str]) -> WeightModule:
@@ -34,12 +35,15 @@ def with_infos(weight: WeightModule, change: Callable[[CkptWeightInfo], CkptWeig
     return weight._map(changed)
 
 
-@lru_cache(maxsize=1024)  # Every layer asks the same.
+@lru_cache(maxsize=1024, typed=True)  # Every layer asks the same.
 def _spellings(table: tuple[tuple[str, str], ...], *names: str) -> tuple[str, ...]:
     choices = {key: stored.split("|") for key, stored in table}
     keys = "|".join(map(re.escape, sorted(choices, key=len, reverse=True)))
     found: list[str] = []
     for name in names:
+        if isinstance(name, Verbatim):
+            found.append(name)
+            continue
         pieces = re.split(rf"(?<![^.])({keys})(?![^.])", name)
         found += map("".join, product(*(choices[piece] if n % 2 else (piece,) for n, piece in enumerate(pieces))))
     return tuple(dict.fromkeys(found))
