@@ -17,6 +17,8 @@ KEYS = {
     "compressed-tensors": "format bits type symmetric strategy group_size block_structure actorder input_activations",
     "modelopt": "quant_algo group_size",
     "bitsandbytes": "bits quant_type blocksize",
+    "quark": "dtype qscheme group_size block_size scale_format scale_name zero_point input_tensors",
+    "torchao": "dtype block_size zero_point",
 }
 
 
@@ -25,7 +27,8 @@ def test_a_formats_keys_are_the_documented_ones_and_survive_pickling(folder):
     manual, quant = (ROOT / "docs/quantization.md").read_text().partition("### Parameters")[2], wl.plan(folder).quant
     assert quant == wl.load(folder).quant
     for module in quant.values():
-        assert module.params.keys() - {"nested_blocksize", "nested_offset"} == set(KEYS[module.format].split())
+        keys = set(KEYS[module.format].split()) - ({"blocksize"} if folder.name == "bnb-int8" else set())
+        assert module.params.keys() - {"nested_blocksize", "nested_offset"} == keys
         row = re.search(rf"(?m)^\| `{module.format}` \|.*", manual)[0]
         assert all(f"`{key}`" in row for key in module.params)
         assert module.segments == {"": module.shape[-2]}

@@ -1,5 +1,7 @@
 """Quantized input that must be an error, never wrong weights."""
 
+import re
+
 import pytest
 import torch
 
@@ -8,14 +10,21 @@ from tests.quant.reference import checkpoint
 from tests.quant.samples import SMALL, parts_of
 from tests.support.samples import sample
 
+#: Samples and components that some valid checkpoints do without.
+OPTIONAL = "gptq(?!.*descact).*g_idx|modelopt.*input_scale|weight_format|quark.*input_zero_point|ao-int8.*zero"
 O_PROJ = "model.layers.0.self_attn.o_proj"
 GPTQ, AWQ, CT, BNB = (f"quant/{n}" for n in ("gptq-int2", "awq-gemm-int4-small", "ct-w4a16-asym-small", "bnb-fp4-dq"))
 BLOCKS = "quant/fp8-block-qwen3moe-autoround-small"
+QUARK = "quant/quark-fp8"
 
 
 def changed(name, tensors=None, **settings):
     stored, config = parts_of(name)
     return checkpoint(stored | (tensors or {}), config, config["quantization_config"] | settings)
+
+
+def quark(**weight):
+    return {"global_quant_config": {"weight": {"dtype": "fp8_e4m3", "qscheme": "per_tensor"} | weight}}
 
 
 def group(**weights):
@@ -26,10 +35,7 @@ def group(**weights):
 def test_any_missing_or_misshapen_component_is_found_from_headers(name):
     tensors, config = parts_of(name)
     for key in [key for key in tensors if key.startswith(O_PROJ) and "bias" not in key]:
-        is_optional = ("g_idx" in key and "gptq" in name and "descact" not in name) or (
-            "input_scale" in key and "modelopt" in name
-        )
-        if not is_optional:
+        if not re.search(OPTIONAL, f"{name} {key}"):
             with pytest.raises(wl.WeightlibError, match=f"{key} is missing"):
                 wl.plan(checkpoint({k: t for k, t in tensors.items() if k != key}, config))
         doubled = torch.cat([torch.atleast_1d(tensors[key])] * 2)
@@ -72,7 +78,6 @@ def test_an_unknown_format_lists_the_known_ones():
         (AWQ, {"version": "GEMV"}, "version='gemv'"),
         (AWQ, {"bits": 8}, "bits=8"),
         (CT, {"format": "marlin-24"}, "marlin-24"),
-        (CT, {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse storage"),
         (CT, {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
         (CT, {"config_groups": None}, "no config group"),
         (CT, {"config_groups": {"a": ["Linear"]}}, "config_groups.a"),
@@ -84,7 +89,6 @@ def test_an_unknown_format_lists_the_known_ones():
         (BLOCKS, {"weight_block_size": [64, 64]}, "has shape"),
         (BLOCKS, {"weight_block_size": None}, "has shape"),
         (BLOCKS, {"activation_scheme": "static"}, "input_scale is missing"),
-        (BLOCKS, {"expert_dtype": "fp4"}, "expert_dtype"),
         (BLOCKS, {"weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         (BLOCKS, {"weight_scale_method": "block"}, "weight_scale_method"),
         ("quant/awq-gemm-int4-small", {"dynamic": {"+:.*mlp": {"group_size": 64}}}, "only patterns that skip"),
@@ -102,8 +106,15 @@ def test_an_unknown_format_lists_the_known_ones():
             "o_proj.* has sym=True, unlike the rest",
         ),
         ("quant/autoround-gptq-mixed", {"extra_config": None}, "down_proj.qweight has shape"),
-        (BNB, {"load_in_8bit": True}, "load_in_8bit"),
-        (BNB, {"bnb_4bit_quant_storage": "bfloat16"}, "quant_storage"),
+        (QUARK, quark(dtype="fp6_e3m2"), "global_quant_config: weight.0.dtype='fp6_e3m2'"),
+        (QUARK, quark(dtype="fp4", qscheme="per_group", group_size=32), "stored as torch.float8_e4m3fn"),
+        (QUARK, quark(qscheme="per_channel", ch_axis=1), "must follow the rows"),
+        (QUARK, quark(qscheme="per_channel"), "weight_scale has shape"),
+        (QUARK, quark(qscheme="per_block"), "needs a block_size"),
+        (QUARK, {"export": {"weight_format": "fake_quantized"}}, "fake_quantized"),
+        (QUARK, {"algo_config": [{"name": "rotation", "r4": True}]}, "rotations"),
+        ("quant/modelopt-mixed", {"quantized_layers": {"model.layers.0": {"quant_algo": "W4A8_AWQ"}}}, "W4A8_AWQ"),
+        ("quant/modelopt-mixed", {"quantized_layers": {"lm_head": {"quant_algo": "FP8"}}}, "gives it no quant_algo"),
         ("quant/modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ("quant/modelopt-nvfp4", {"quant_algo": "FP8"}, "stored as torch.uint8"),
     ],
@@ -111,6 +122,23 @@ def test_an_unknown_format_lists_the_known_ones():
 def test_settings_that_are_unsupported_or_do_not_fit(name, settings, message):
     with pytest.raises(wl.WeightlibError, match=message):
         wl.plan(changed(name, **settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "component", "tensor", "message"),
+    [
+        (CT, "bitmask", torch.zeros(256, 32, dtype=torch.uint8), "sparse storage"),
+        (BNB, "weight", torch.zeros(2048, 1, dtype=torch.bfloat16), "bnb_4bit_quant_storage=uint8"),
+        ("quant/bnb-int8", "weight_format", torch.tensor(2, dtype=torch.uint8), "tiles for one GPU's kernel"),
+        (QUARK, "input_rotation", torch.eye(128), "without online rotations"),
+        ("quant/torchao-int4", "_weight_qdata", torch.zeros(8, 8, 32, 4, dtype=torch.int32), "tiles for one device"),
+        ("quant/torchao-int8", "_weight_act_pre_scale", torch.ones(128), "scales its input first"),
+        ("quant/torchao-fp8", "_weight_scale", torch.ones(64, 4).to(torch.float8_e8m0fnu), "may be swizzled"),
+    ],
+)
+def test_layouts_that_are_not_implemented(name, component, tensor, message):
+    with pytest.raises(wl.QuantError, match=f"o_proj.*{message}"):
+        wl.load(changed(name, {f"{O_PROJ}.{component}": tensor}))
 
 
 def test_nvfp4_scales_as_bytes_are_not_taken_for_exponents():

@@ -22,7 +22,8 @@ LIMITS = {
     "fp8-block-transformers": ({1, 2}, {1, 2}),
     "bnb-fp4": ({1, 2}, {1, 2}),  # One head is half a block.
     "bnb-fp4-dq": ({1, 2}, {1, 2}),
-    "bnb-nf4-dq-ragged": ({1}, set()),  # Blocks span rows.
+    "modelopt-mixed": ({1, 2}, {1, 2}),  # The FFN is two blocks wide.
+    "bnb-nf4-dq-ragged": ({1}, {1}),  # Blocks span rows.
 }
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 

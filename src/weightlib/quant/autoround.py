@@ -12,6 +12,8 @@ from weightlib.quant.common import GroupSize, Unused, by_name
 from weightlib.quant.gptq import gptq_format
 from weightlib.weights.quant import restore_format
 
+_RELABEL = {"gptq": "packing_format to 'auto_round'", "gptq_v2": "packing_format to 'auto_round:auto_gptq'"}
+
 
 class AutoRoundSettings(Settings):
     packing_format: Literal["auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:auto_awq"]
@@ -62,7 +64,7 @@ class AutoRound(QuantWeight):
         if own.packing_format != "auto_round:auto_awq":
             version = "gptq" if own.packing_format == "auto_round:auto_gptq" else "gptq_v2"
             own_params = {"sym": own.sym, "desc_act": False, "checkpoint_format": version}
-            return gptq_format(params | own_params, has_index=stored.has("g_idx"))
+            return gptq_format(params | own_params, stored.has("g_idx"), _RELABEL)
         if own.bits != 4:
             raise QuantError(f"{stored.label()} has {own.bits} bits in AWQ's layout, which holds 4: export it again")
         return restore_format("awq", params | {"zero_point": not own.sym})

@@ -5,21 +5,18 @@ from functools import cache
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
 from weightlib.checkpoint import Checkpoint
+from weightlib.checkpoint.patterns import matches
+from weightlib.errors import QuantError
 from weightlib.lazy.tensor import Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
-from weightlib.quant.common import GroupSize, Parts, Unused
+from weightlib.quant.common import GroupSize, Parts, Unused, by_name
 
 #: Where each of a word's eight outputs begins.
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
 _Gemm = Annotated[Literal["gemm"] | None, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)]
-
-
-def _only_skips(patterns: dict[str, Any] | None) -> None:
-    if not all(pattern.startswith("-:") for pattern in patterns or ()):
-        raise ValueError("only patterns that skip modules are implemented, not other settings for them")
 
 
 class AwqSettings(Settings):
@@ -29,8 +26,17 @@ class AwqSettings(Settings):
     version: _Gemm = None
     format: _Gemm = None
     checkpoint_format: _Gemm = None
-    dynamic: Annotated[dict[str, Any] | None, AfterValidator(_only_skips)] = None
+    dynamic: dict[str, Any] | None = None
     rotation: Unused = None
+
+    def require_no_override(self, module: str) -> None:
+        for pattern in self.dynamic or ():
+            origin = f"the awq quantization_config, under dynamic.{pattern}"
+            if not pattern.startswith("-:") and matches(pattern.removeprefix("+:"), module, where=origin, mode="match"):
+                raise QuantError(
+                    f"{origin}: only patterns that skip modules are implemented, not other settings for them. "
+                    "Export the model with the same settings for every module"
+                )
 
 
 class Awq(QuantWeight):
@@ -46,6 +52,8 @@ class Awq(QuantWeight):
     def format(self, stored: StoredModule) -> QuantFormat | None:
         if not (stored.has("qweight") or stored.has("qzeros")):
             return None
+        if self.settings.dynamic:
+            by_name(stored, self.settings.require_no_override)
         return self.restore("awq", self.settings.model_dump(include={"bits", "group_size", "zero_point"}))
 
     @classmethod

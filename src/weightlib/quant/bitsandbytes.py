@@ -1,7 +1,7 @@
-"""bitsandbytes NF4 and FP4: a flattened matrix in blocks, described by JSON in a tensor.
+"""bitsandbytes: int8 rows, or NF4 and FP4 as a flattened matrix in blocks, described by JSON in a tensor.
 
-Double quantization packs the blocks' scales across rows. So a module that is neither cut nor fused is kept as it is,
-and any other gets its scales as the exact float32 values, in a state that bitsandbytes reads just the same.
+Double quantization packs the blocks' scales across rows. So to be cut or fused, a module gets its scales as the exact
+float32 values, in a state that bitsandbytes reads just the same.
 """
 
 import json
@@ -15,12 +15,14 @@ from pydantic import Field
 
 from weightlib.checkpoint import parse_json
 from weightlib.errors import QuantError
-from weightlib.lazy.steps import Box, Operand, Result, Step, reshape
+from weightlib.lazy.steps import Box, Operand, Result, Step, check, reshape
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.options import mesh_of
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import look_up, pairs
-from weightlib.quant.common import Parts, Size, Unused, is_packed
+from weightlib.quant.common import Parts, Size, dims, is_packed, is_padded, unpacks
+from weightlib.quant.scaled import matrix
+from weightlib.splits import Dim, Experts, Vocab
 from weightlib.weights.contents import ShapedFormat
 from weightlib.weights.stored import UnevenExperts
 
@@ -31,9 +33,8 @@ _LONGEST_STATE = 1 << 16
 
 
 class BnbSettings(Settings):
-    load_in_8bit: Unused = None
-    bnb_4bit_quant_type: Literal["nf4", "fp4"] = "fp4"
-    bnb_4bit_quant_storage: Literal["uint8"] | None = None
+    #: Only names the state of a module that has lost it.
+    bnb_4bit_quant_type: Any = "fp4"
 
 
 class State(Settings):
@@ -89,28 +90,57 @@ class BitsAndBytes(QuantWeight):
     schema = BnbSettings
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
-        if not is_packed(stored, _ABSMAX):
+        if not is_packed(stored, _ABSMAX, "SCB"):
             return None
+        weight = stored.header()
+        if stored.has("SCB") or (weight and weight.dtype == torch.int8 and not stored.has(_ABSMAX)):
+            return _int8_format(has_order=stored.has("weight_format"))
         if stored.experts is not None and len(stored.experts) > 1:
             raise UnevenExperts  # Each has a state of its own.
-        name = next(filter(stored.has, (f"{_STATE}nf4", f"{_STATE}fp4")), _STATE + self.settings.bnb_4bit_quant_type)
+        name = next(
+            filter(stored.has, (f"{_STATE}nf4", f"{_STATE}fp4")), f"{_STATE}{self.settings.bnb_4bit_quant_type}"
+        )
         state = _read_state(stored, name)
-        options = stored.options
-        is_cut = any(part.size > 1 for kind, part in mesh_of(options).parts.items() if kind.endswith("tp"))
-        unpacks = bool(options.dequantize or options.quantize)
-        if is_cut or unpacks or options.layout == "fused":
-            return _by_rows(stored, state, name, unpacks)
+        if _goes_by_rows(stored, state, is_joined=len(self.declaration.weights) > 1):
+            return _by_rows(stored, state, name)
         components = [Component(key, shape, [dtype]) for key, (shape, dtype) in state.tensors().items()]
         components.append(Component(name, stored.require(name).shape[-1:], [torch.uint8]))
         return ShapedFormat("bitsandbytes", state.params, components, state.decode, shape=state.shape, any_device=True)
 
     @classmethod
     def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:
+        if params["bits"] == 8:
+            return _int8_format(has_order=False)
         # Only the names matter here, and `decode` is told the shape.
         state = State.parse({**params, "dtype": "float32", "shape": (1, 1)}, name)
         return QuantFormat(
             name, params, [Component(key, (1,)) for key in state.tensors()], state.decode, any_device=True
         )
+
+
+def _int8_format(has_order: bool) -> QuantFormat:
+    """LLM.int8: `SCB` is each row's largest magnitude."""
+    components = [matrix([torch.int8]), Component("SCB", (Along(OUT),))]
+    if has_order:
+        components.append(Component("weight_format", (), [torch.uint8], derive=_row_major, check=_order_check))
+    return QuantFormat("bitsandbytes", {"bits": 8, "quant_type": "int8"}, components, _decode_int8, any_device=True)
+
+
+def _decode_int8(parts: Parts, _: Shape) -> torch.Tensor:
+    return parts["weight"].float().mul_(parts["SCB"][:, None]).mul_(1 / 127)
+
+
+def _row_major(_: Shape) -> torch.Tensor:
+    return torch.zeros((), dtype=torch.uint8, device="cpu")
+
+
+def _order_check(stored: StoredModule, order: Lazy, shape: Shape) -> Lazy:
+    return check("check weight_format", [order], partial(_require_row_major, stored.label("weight_format")), shape[:-2])
+
+
+def _require_row_major(label: str, order: torch.Tensor) -> None:
+    if order.any():
+        raise QuantError(f"{label} says that the weight is in tiles for one GPU's kernel: quantize the model again")
 
 
 def _read_state(stored: StoredModule, name: str) -> State:
@@ -131,13 +161,29 @@ def _read_state(stored: StoredModule, name: str) -> State:
     return state
 
 
-def _by_rows(stored: StoredModule, state: State, name: str, unpacks: bool) -> QuantFormat:
+def _goes_by_rows(stored: StoredModule, state: State, is_joined: bool) -> bool:
+    """Otherwise it stays as it is stored, which only suits a module that is kept whole or decoded whole."""
+    if unpacks(stored):
+        return state.shape[IN] % 2 == 0
+    mesh, fuses = mesh_of(stored.options), stored.options.layout == "fused"
+    if not fuses and all(part.size == 1 for kind, part in mesh.parts.items() if kind.endswith("tp")):
+        return False
+    if fuses and (is_joined or stored.is_stack or not all(isinstance(axis, Dim) for axis in stored.axes or ())):
+        return True
+    own = [dim for dim in dims(stored) if not isinstance(dim, Experts)]
+    if is_padded(stored) or any(mesh.part(dim).size > 1 or (fuses and isinstance(dim, Vocab)) for dim in own):
+        return True
+    # So that a kernel finds one layout in all declared modules that allow it.
+    return bool(own) and state.shape[IN] % state.blocksize == 0
+
+
+def _by_rows(stored: StoredModule, state: State, name: str) -> QuantFormat:
     # Where blocks run on into the next row, each stretch of this many columns still lies in one block.
     width = gcd(state.shape[IN], state.blocksize)
-    if width % 2 or (width != state.blocksize and not unpacks):
+    if width % 2 or (width != state.blocksize and not unpacks(stored)):
         raise QuantError(
             f"{stored.label()} cannot be cut or fused: its blocks of {state.blocksize} span rows of {state.shape[IN]}. "
-            f"Load it whole with layout='checkpoint'{'' if width % 2 else ', or pass dequantize=True'}"
+            "Load it whole with layout='checkpoint', or pass dequantize=True"
         )
     flat = state.model_copy(update={"blocksize": width, "nested_blocksize": None, "nested_offset": None})
     components = [

@@ -12,6 +12,8 @@ from weightlib.lazy.flags import holds
 from weightlib.lazy.geometry import IN, Along, elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Lazy
+from weightlib.splits import Dim, Even
+from weightlib.splits.fused import segments
 from weightlib.weights.contents import FLOATS, Component, is_ordinary_float
 from weightlib.weights.names import module_of
 from weightlib.weights.stored import StoredModule, UnevenExperts
@@ -42,6 +44,30 @@ def is_packed(stored: StoredModule, *companions: str) -> bool:
     weight = stored.header()
     narrow = weight is not None and weight.dtype.itemsize == 1 and not is_ordinary_float(weight.dtype)
     return narrow or any(map(stored.has, companions))
+
+
+def unpacks(stored: StoredModule) -> bool:
+    """Whether the load wants the module's values, rather than its packed tensors."""
+    return bool(stored.options.dequantize or stored.options.quantize)
+
+
+def dims(stored: StoredModule) -> list[Dim]:
+    """The module's own dimensions. A load's options bear on it only through these."""
+    axes = stored.axes or ()
+    return [dim for axis in axes for dim in ([axis] if isinstance(axis, Dim) else (s.dim for s in segments(axis)))]
+
+
+def is_padded(stored: StoredModule) -> bool:
+    return stored.options.pad and any(isinstance(dim, Even) and dim.paddable for dim in dims(stored))
+
+
+def refuse_padding(stored: StoredModule) -> None:
+    """For a module whose rows share scales and have an offset."""
+    if is_padded(stored) and not unpacks(stored):
+        raise QuantError(
+            f"{stored.label()} cannot be padded: its rows share scales, and zero bits do not stand for zero "
+            "in its format. Leave pad off, or pass dequantize=True"
+        )
 
 
 def by_name(stored: StoredModule, look_up: Callable[[str], Found]) -> Found:

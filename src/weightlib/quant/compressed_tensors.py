@@ -10,7 +10,7 @@ from pydantic import AfterValidator, StrictBool
 from weightlib.checkpoint.patterns import Shortlist, matches
 from weightlib.errors import QuantError
 from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
-from weightlib.quant.common import by_name, is_packed, scalars
+from weightlib.quant.common import by_name, is_packed, refuse_padding, scalars
 from weightlib.quant.scheme import Scheme
 from weightlib.weights.contents import is_ordinary_float
 
@@ -26,11 +26,6 @@ _Format = Literal[
     "nvfp4-pack-quantized",
     "pack-quantized",
 ]
-
-
-def _stored_dense(config: dict[str, Any] | None) -> None:
-    if config and config.get("format") != "dense":
-        raise ValueError("sparse storage is not implemented")
 
 
 def _untransformed(config: dict[str, Any] | None) -> None:
@@ -53,17 +48,27 @@ class Activations(Settings):
         return ["input_scale"] if self.symmetric else ["input_scale", "input_zero_point"]
 
 
-class Group(Settings):
-    targets: tuple[str, ...]
-    weights: Scheme | None = None
+class GroupSchemes(Settings):
+    weights: Scheme
     input_activations: Activations | None = None
     format: _Format | None = None
+
+
+class Group(Settings):
+    targets: tuple[str, ...]
+    weights: Any = None
+    input_activations: Any = None
+    format: Any = None
+
+    @cached_property
+    def schemes(self) -> GroupSchemes:
+        """Checked only once a stored tensor belongs to the group."""
+        return GroupSchemes.parse(dict(self), f"{_ORIGIN}, in the group for {', '.join(self.targets[:1])}")
 
 
 class CompressedSettings(Settings):
     config_groups: dict[str, Group] | None = None
     format: _Format | None = None
-    sparsity_config: Annotated[dict[str, Any] | None, AfterValidator(_stored_dense)] = None
     transform_config: Annotated[dict[str, Any] | None, AfterValidator(_untransformed)] = None
 
     def group_of(self, module: str) -> Group | None:
@@ -83,10 +88,15 @@ class CompressedSettings(Settings):
 
 class CompressedTensors(QuantWeight):
     methods = ("compressed-tensors", "compressed_tensors")
-    packed_names = ("weight_packed",)
+    packed_names = ("weight_packed", "bitmask")
     schema = CompressedSettings
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
+        if stored.has("bitmask"):
+            raise QuantError(
+                f"{stored.label('bitmask')} shows sparse storage, which is not implemented: "
+                "save the model with disable_sparse_compression=True"
+            )
         if not is_packed(stored, "weight_packed", "weight_scale"):
             return None
         weight = stored.header()
@@ -95,7 +105,7 @@ class CompressedTensors(QuantWeight):
                 f"{stored.label()} is stored as {weight.dtype} beside a weight_scale, so it was not compressed, "
                 "or has been cast since. Save the model with save_compressed=True"
             )
-        groups = [group for group in (self.settings.config_groups or {}).values() if group.weights]
+        groups = [group for group in (self.settings.config_groups or {}).values() if group.weights is not None]
         # Targets name the modules of a running model, which a checkpoint may spell otherwise.
         group: Group | None = groups[0] if len(groups) == 1 else by_name(stored, self.settings.group_of)
         if group is None or group.weights is None:
@@ -103,17 +113,14 @@ class CompressedTensors(QuantWeight):
                 f"{stored.label()} is stored quantized, but no config group of {_ORIGIN} targets its weights: "
                 "add its module to the right group's targets"
             )
-        scheme, inputs = group.weights, group.input_activations
-        in_int32 = scheme.type == "int" and not stored.has("weight")
+        scheme, inputs = group.schemes.weights, group.schemes.input_activations
+        is_unpacked = (group.schemes.format or self.settings.format) in ("int-quantized", "naive-quantized")
+        in_int32 = scheme.type == "int" and not weight and (stored.has("weight_packed") or not is_unpacked)
         header = stored.header("weight_zero_point")
         zero_point = header.dtype if header else None if scheme.symmetric else torch.int8
         scattered = stored.has("weight_g_idx") or scheme.actorder in ("group", "dynamic", True)
-        pads = stored.options.pad and not (stored.options.dequantize or stored.options.quantize)
-        if pads and scheme.grid.rows != 1 and (in_int32 or not scheme.symmetric):
-            raise QuantError(
-                f"{stored.label()} cannot be padded: its rows share scales, and zero bits do not stand for zero "
-                "in its format. Leave pad off, or pass dequantize=True"
-            )
+        if scheme.grid.rows != 1 and (in_int32 or not scheme.symmetric):
+            refuse_padding(stored)
         return scheme.layout(
             in_int32=in_int32,
             zero_point=zero_point,

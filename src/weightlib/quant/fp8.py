@@ -1,24 +1,28 @@
-"""FP8 weights with one scale for the tensor, for each channel, or for each block."""
+"""FP8 weights with one scale for the tensor, for each channel, or for each block; and FP4 experts among them."""
 
 from collections.abc import Mapping
 from math import prod
 from typing import Any, Literal
 
-import torch
 from pydantic import FiniteFloat
 
-from weightlib.lazy.tensor import Shape
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
-from weightlib.quant.codes import EXPONENTS, FP8, widen, widen_scales
-from weightlib.quant.common import Parts, Size, Unused, is_packed, scalars
-from weightlib.weights.contents import FLOATS
+from weightlib.quant import Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
+from weightlib.quant.codes import FP8
+from weightlib.quant.common import Size, Unused, is_packed, scalars
+from weightlib.quant.modelopt import ModelOptSettings, modelopt_format
+from weightlib.quant.mxfp4 import row_major_mxfp4
+from weightlib.quant.scaled import ANY_SCALE, FP4_PAIRS, MX_GRID, matrix, scale_name, scaled_format
+
+_INPUT_SCALES = ("activation_scale", "input_scale", "qscale_act")
 
 
 class Fp8Settings(Settings):
+    quant_method: str = "fp8"
+    #: ModelOpt's, where it has made the experts NVFP4.
+    quant_algo: Any = None
     weight_block_size: tuple[Size, Size] | None = None
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     scale_fmt: Literal["float", "ue8m0"] | None = None
-    expert_dtype: Literal["fp8"] | None = None
     #: FBGEMM's limit on the activations that set a dynamic scale.
     activation_scale_ub: FiniteFloat | None = None
     #: GPTQModel writes these, and its `weight_scale_inv` divides where everyone else's multiplies.
@@ -27,25 +31,31 @@ class Fp8Settings(Settings):
 
 
 class Fp8(QuantWeight):
-    methods = ("fp8", "fbgemm_fp8")
+    methods = ("fp8", "fbgemm_fp8", "mxfp8")
     schema = Fp8Settings
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
-        block, activations = self.settings.weight_block_size, self.settings.activation_scheme
-        # Both names hold a factor to multiply by.
-        names = ("weight_scale_inv", "weight_scale") if block else ("weight_scale", "weight_scale_inv")
-        if not is_packed(stored, *names):
+        # A `scale` alone is no sign, since norms and routers have one too.
+        if not is_packed(stored, "weight_scale", "weight_scale_inv", "qscale_weight"):
             return None
-        scale = next(filter(stored.has, names), names[0])
+        weight = stored.header()
+        if weight and weight.dtype in FP4_PAIRS:
+            if self.settings.quant_algo and (stored.has("weight_scale_2") or stored.has("input_scale")):
+                return modelopt_format(stored, self.quant._parse(ModelOptSettings))
+            return row_major_mxfp4(scale_name(stored, "scale"))
+        is_mx = self.settings.quant_method.lower() == "mxfp8"
+        block = self.settings.weight_block_size or (MX_GRID if is_mx else None)
+        activations = self.settings.activation_scheme
+        scale = scale_name(stored, "weight_scale_inv" if block else "weight_scale")
         params = {
             "strategy": "block" if block else "tensor" if _is_scalar(stored, scale) else "channel",
             "weight_block_size": block and list(block[::-1] if stored.info.transposed else block),
             "activation_scheme": activations,
-            "scale_fmt": self.settings.scale_fmt or "float",
+            "scale_fmt": self.settings.scale_fmt or ("ue8m0" if is_mx else "float"),
             "scale_name": scale,
             **self.settings.model_dump(include={"activation_scale_ub"}, exclude_none=True),
         }
-        input_scale = "activation_scale" if stored.has("activation_scale") else "input_scale"
+        input_scale = next(filter(stored.has, _INPUT_SCALES), "input_scale")
         return _format(params, scalars(stored, [input_scale] if activations == "static" else [], [input_scale]))
 
     @classmethod
@@ -54,17 +64,10 @@ class Fp8(QuantWeight):
 
 
 def _format(params: Mapping[str, Any], inputs: list[Component]) -> QuantFormat:
-    scale, block = params["scale_name"], params["weight_block_size"]
+    block = params["weight_block_size"]
     grid = Grid(*block) if block else Grid(1) if params["strategy"] == "channel" else Grid()
-
-    def decode(parts: Parts, shape: Shape) -> torch.Tensor:
-        return grid.scale(widen(parts["weight"]), widen_scales(parts[scale]))
-
-    components = [
-        Component("weight", (Along(OUT), Along(IN)), FP8),
-        Component(scale, grid.geometry, (*FLOATS, *EXPONENTS)),
-    ]
-    return QuantFormat("fp8", params, components + inputs, decode, keeps_axis_order=True, any_device=True)
+    scale = Component(params["scale_name"], grid.geometry, ANY_SCALE)
+    return scaled_format("fp8", params, grid, matrix(FP8), scale, inputs=inputs)
 
 
 def _is_scalar(stored: StoredModule, name: str) -> bool:

@@ -9,12 +9,18 @@ from pydantic import StrictBool, model_validator
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.checkpoint.patterns import Shortlist, matches
-from weightlib.lazy.tensor import Shape
+from weightlib.errors import CheckpointError
+from weightlib.lazy.steps import check
+from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule, unpack
 from weightlib.quant.codes import in_words
 from weightlib.quant.common import GroupSize, Parts, Unused, by_name, group_index, scale_by_index
 
 _VERSION_KEYS = {"checkpoint_format", "format"}
+_RELABEL = {
+    "gptq": "checkpoint_format (and format, if it is there) to 'gptq_v2'",
+    "gptq_v2": "checkpoint_format (and format, if it is there) to 'gptq'",
+}
 
 
 class GptqSettings(Settings):
@@ -90,7 +96,8 @@ class Gptq(QuantWeight):
         return gptq_format(params, has_index=False)
 
 
-def gptq_format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
+def gptq_format(params: Mapping[str, Any], has_index: bool, relabel: Mapping[str, str] = _RELABEL) -> QuantFormat:
+    """`relabel` gives, for each version, the setting that would select the other."""
     bits, scattered, less_one = params["bits"], params["desc_act"], params["checkpoint_format"] == "gptq"
     group = params["group_size"] if params["group_size"] > 0 else None
 
@@ -103,9 +110,10 @@ def gptq_format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
         return Grid(1, group).scale(values, parts["scales"].T, zeros)
 
     groups = Along(IN, group, cut=not scattered) if group else 1
+    labelled = partial(_version_check, bits, less_one, relabel[params["checkpoint_format"]]) if params["sym"] else None
     components = [
         Component("qweight", (in_words(IN, bits), Along(OUT)), [torch.int32]),
-        Component("qzeros", (groups, in_words(OUT, bits)), [torch.int32]),
+        Component("qzeros", (groups, in_words(OUT, bits)), [torch.int32], check=labelled),
         Component("scales", (groups, Along(OUT))),
     ]
     if scattered:
@@ -114,6 +122,24 @@ def gptq_format(params: Mapping[str, Any], has_index: bool) -> QuantFormat:
         in_order = partial(_in_order, group)
         components.append(Component("g_idx", (Along(IN),), [torch.int32, torch.int64], derive=in_order))
     return QuantFormat("gptq", params, components, decode, any_device=True)
+
+
+def _version_check(bits: int, less_one: bool, relabel: str, stored: StoredModule, zeros: Lazy, shape: Shape) -> Lazy:
+    """Symmetric zero points are all the middle code, so the first group shows which version stored them."""
+    middle = 1 << bits - 1
+    problem = (
+        f"{stored.label('qzeros')} holds symmetric zero points as GPTQ v{2 if less_one else 1} stores them, but the "
+        f"config says v{1 if less_one else 2}, so every weight would be off by one step. "
+        f"In the quantization_config, set {relabel}"
+    )
+    refuse = partial(_refuse_zeros, bits, shape[OUT], middle if less_one else middle - 1, problem)
+    return check("check qzeros", [zeros.narrow(len(zeros.shape) - 2, 0, 1)], refuse, shape[:-2])
+
+
+def _refuse_zeros(bits: int, count: int, other_version: int, problem: str, words: torch.Tensor) -> None:
+    # Any other values are taken as they are: many asymmetric checkpoints do not state `sym`.
+    if (unpack(words, bits, count) == other_version).all():
+        raise CheckpointError(problem)
 
 
 @lru_cache(maxsize=64)

@@ -46,7 +46,7 @@ class AtomicWeight(Declaration, Leaf):
     def _would_misread(self, stored: StoredModule, dtype: torch.dtype) -> bool:
         """Integer buffers pass; what looks like a quantized weight does not."""
         last = stored.template.rpartition(".")[2]
-        looks_packed = "weight" in last or last.endswith("_blocks") or any(map(stored.has, _SCALES))
+        looks_packed = "weight" in last or last.endswith(("_blocks", "_qdata")) or any(map(stored.has, _SCALES))
         return bool(self.split) or dtype.is_floating_point or looks_packed
 
 

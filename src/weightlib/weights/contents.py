@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from weightlib.lazy.geometry import Geometry, elementwise
+from weightlib.lazy.geometry import IN, OUT, Geometry, elementwise, following
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.weights.stored import StoredModule
@@ -25,7 +25,7 @@ class Component:
 
     joined if it follows `OUT`, one value per segment if it is a scalar, and otherwise required to be equal.
 
-    Private: `source`.
+    Private: `source`, `check`.
     """
 
     name: str
@@ -40,6 +40,8 @@ class Component:
     derive: Callable[[Shape], torch.Tensor] | None = field(default=None, compare=False)
     #: Supplies it in place of the stored tensor. With `derive`, returns `None` to say that it has been checked.
     source: Callable[[StoredModule], Lazy | None] | None = field(default=None, compare=False)
+    #: From the stored tensor and the logical shape, makes a check of its data. It replaces that of `derive`.
+    check: Callable[[StoredModule, Lazy, Shape], Lazy] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,8 @@ class Packed(NamedTuple):
             [Operand(self.tensors[component.name], component.geometry) for component in components],
             [Result(torch.float32, elementwise(2))],
             decode,
+            # A weight that is stored flat can only be decoded whole.
+            reduces=() if following(components[0].geometry) else (OUT, IN),
             batch=self.shape[:-2],
             any_device=self.format.any_device,
         )

@@ -78,6 +78,9 @@ class Names:
         if weight == "weight" or weight.endswith(".weight"):
             return weight.removesuffix("weight") + component
         # Stacked experts are bare parameters: gate_up_proj, gate_up_proj_blocks, gate_up_proj_scale_inv.
+        if component.startswith("_weight_"):  # torchao's: _gate_up_proj_qdata.
+            parent, dot, last = weight.rpartition(".")
+            return f"{parent}{dot}_{last}{component.removeprefix('_weight')}"
         appended = f"{weight}_{component}"
         if not component.startswith("weight") or appended in self.tensors:
             return appended
@@ -91,7 +94,7 @@ class Names:
         return self.tensors[name]
 
     def _missing(self, name: str) -> CheckpointError:
-        packed = (self.companion(name, part) for part in ("qweight", "weight_packed", "blocks"))
+        packed = (self.companion(name, part) for part in ("qweight", "weight_packed", "blocks", "_weight_qdata"))
         if found := next((other for other in packed if other in self.tensors), None):
             return CheckpointError(
                 f"{name} is missing from {self.checkpoint.name}, which holds the quantized {found} instead: "

@@ -37,9 +37,11 @@ def read_packed(stored: StoredModule, found: QuantFormat) -> Packed:
             continue
         with problems.collect():
             if component.derive:
-                checks.append(_check_derived(stored, component, value, component.derive(shape[-2:]), batch))
+                checks.append(_check_derived(stored, component, value, component.derive(shape[-2:]), shape))
                 continue
             tensors[component.name] = _in_geometry(stored, component, value, shape)
+            if component.check:
+                checks.append(component.check(stored, tensors[component.name], shape))
             if tensors[component.name].shape != value.shape:
                 stored_shapes[component.name] = value.shape[len(batch) :]
             elif component.flat:
@@ -92,10 +94,13 @@ def _in_geometry(stored: StoredModule, component: Component, value: Lazy, shape:
 
 
 def _check_derived(
-    stored: StoredModule, component: Component, value: Lazy, expected: torch.Tensor, batch: Shape
+    stored: StoredModule, component: Component, value: Lazy, expected: torch.Tensor, shape: Shape
 ) -> Lazy:
+    batch = shape[:-2]
     if value.shape != (wanted := (*batch, *expected.shape)):
         raise stored.misshapen(component.name, value.shape, wanted)
+    if component.check:
+        return component.check(stored, value, shape)
     name = stored.names.companion(stored.template, component.name)
     return check(f"check {component.name}", [value], partial(_require_derived, name, expected), batch)
 

@@ -13,11 +13,15 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.errors import ConfigError, DeclarationError, QuantError, did_you_mean
 from weightlib.registry import registered
-from weightlib.weights.contents import Packed, Plain, QuantFormat, ShapedFormat, is_ordinary_float
+from weightlib.weights.contents import FLOATS, Packed, Plain, QuantFormat, ShapedFormat, is_ordinary_float
 from weightlib.weights.mlx import is_mlx, mlx_refusal
 from weightlib.weights.module import Leaf, Selector, Variant
 from weightlib.weights.packed import read_packed
 from weightlib.weights.stored import StoredModule
+
+#: These settings change what even plain weights mean.
+_ROTATIONS = ("rotation", "rotation_config", "spinquant_config", "transform_config", "algo_config")
+_UNPACKED = (*FLOATS, torch.int64, torch.bool)
 
 
 class Settings(BaseModel):
@@ -51,6 +55,8 @@ class QuantConfig(Selector, Mapping[str, Any]):
         given = {**(settings or {}), **more}
         self._settings = {key: v.value if isinstance(v, Enum) else v for key, v in given.items()}
         self._parsed: dict[type[Settings], Settings] = {}
+        #: Settings that were left on a model with nothing packed must not refuse it.
+        self._is_checked_on_use = False
         method = self._settings.get("quant_method")
         if not isinstance(method, str):
             raise QuantError(f"the quantization_config has no quant_method; add one of: {', '.join(_known_methods())}")
@@ -65,7 +71,12 @@ class QuantConfig(Selector, Mapping[str, Any]):
             stated = variant.complete_config(stated, checkpoint)
         if stated and "quant_method" not in stated and is_mlx(checkpoint):
             raise mlx_refusal(checkpoint.name)
-        return cls(stated) if stated else None
+        if not stated:
+            return None
+        config = cls(stated)
+        is_plain = all(tensor.dtype in _UNPACKED for tensor in checkpoint.tensors.values())
+        config._is_checked_on_use = is_plain and not any(map(stated.get, _ROTATIONS))
+        return config
 
     def _parse(self, schema: type[Settings]) -> Settings:
         if schema not in self._parsed:
@@ -140,12 +151,14 @@ class QuantWeight(Variant):
 
     def __init__(self, info: Leaf, quant: Any) -> None:
         super().__init__(info, quant)
-        if isinstance(quant, QuantConfig):
+        if isinstance(quant, QuantConfig) and not quant._is_checked_on_use:
             self.settings = quant._parse(self.schema)
 
     @cached_property
     def settings(self) -> Any:
         """The `QuantConfig`, as `schema` reads it."""
+        if isinstance(self.quant, QuantConfig):
+            return self.quant._parse(self.schema)
         raise DeclarationError(
             f"{type(self).__name__} reads its settings from a QuantConfig, not a {type(self.quant).__name__}: "
             "pass one to WeightModule.create, or set self.settings"

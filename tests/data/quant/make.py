@@ -1,12 +1,14 @@
-"""Rebuilds these samples: `python -m tests.data.quant.make [cut|gptqmodel|modelopt|bitsandbytes|autoround]`.
+"""Rebuilds these samples: `python -m tests.data.quant.make MAKER`, for any of `MAKERS`.
 
 `cut` needs WEIGHTLIB_SAMPLES. The others need the tool that they are named after.
 """
 
+import copy
 import json
 import os
 import sys
 import tempfile
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -225,5 +227,142 @@ def autoround():
         )
 
 
+@contextmanager
+def small_model(config=SMALL, **options):
+    """A transformers model, and a folder to export it to."""
+    from transformers import AutoModelForCausalLM
+
+    with tempfile.TemporaryDirectory() as scratch:
+        base = tiny.save(Path(scratch, "base"), tiny.llama_tensors(config, torch.bfloat16), config)
+        yield AutoModelForCausalLM.from_pretrained(base, **options), Path(scratch, "out")
+
+
+def projections(model):
+    return {name: module for name, module in model.named_modules() if name.endswith("proj")}
+
+
+def keep(name, out, expected, package, how):
+    tensors, config = load_file(out / "model.safetensors"), json.loads((out / "config.json").read_text())
+    write(name, tensors, config, expected, producer={package: version(package)}, how_expected=how)
+
+
+def modelopt_mixed():
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
+
+    def weight_settings(recipe):
+        return next(rule["cfg"] for rule in recipe["quant_cfg"] if rule["quantizer_name"] == "*weight_quantizer")
+
+    recipe = copy.deepcopy(mtq.NVFP4_DEFAULT_CFG)
+    mxfp8, blocks = map(weight_settings, (mtq.MXFP8_DEFAULT_CFG, mtq.FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG))
+    recipe["quant_cfg"] += [
+        {"quantizer_name": "*self_attn*weight_quantizer", "cfg": mxfp8},
+        {"quantizer_name": "*self_attn*input_quantizer", "cfg": mxfp8},
+        {"quantizer_name": "*down_proj.weight_quantizer", "cfg": blocks},
+        {"quantizer_name": "*down_proj.input_quantizer", "enable": False},
+    ]
+    with small_model(SMALL | {"hidden_size": 128}) as (model, out):
+        shapes = {name: module.weight.shape for name, module in projections(model).items()}
+        mtq.quantize(model, recipe, lambda model: model(torch.arange(VOCAB)[None]))
+        export_hf_checkpoint(model, export_dir=out)
+        tensors, expected = load_file(out / "model.safetensors"), {}
+        for module, shape in shapes.items():
+            weight, options = tensors[f"{module}.weight"], {"scale": tensors[f"{module}.weight_scale"]}
+            if "self_attn" in module:
+                kind = MXFP8QTensor
+            elif "down_proj" in module:
+                kind, options = FP8QTensor, {"scale": options["scale"][:, 0, :, 0], "block_sizes": {-1: 128, -2: 128}}
+            else:
+                kind = NVFP4QTensor
+                options |= {"double_scale": tensors[f"{module}.weight_scale_2"], "block_sizes": {-1: 16}}
+            expected[module] = kind(shape, torch.float32, weight).dequantize(**options)
+        keep("modelopt-mixed", out, expected, "nvidia-modelopt", "Each QTensor's dequantize on the exported tensors")
+
+
+def bitsandbytes_int8():
+    from bitsandbytes.functional import int8_vectorwise_dequant
+    from transformers import BitsAndBytesConfig
+
+    with small_model(quantization_config=BitsAndBytesConfig(load_in_8bit=True)) as (model, out):
+        model.save_pretrained(out)
+        expected = {n: int8_vectorwise_dequant(m.weight.data, m.weight.SCB) for n, m in projections(model).items()}
+        keep("bnb-int8", out, expected, "bitsandbytes", "int8_vectorwise_dequant")
+
+
+def quark():
+    from quark.torch import LLMTemplate, ModelQuantizer, export_safetensors, import_model_from_safetensors
+
+    for name, scheme, options in (
+        ("quark-fp8", "fp8", {"kv_cache_scheme": "fp8"}),
+        ("quark-mxfp4-mixed", "mxfp4", {"layer_config": {"*self_attn*": "ptpc_fp8", "*down_proj": "mxfp4_fp8"}}),
+        ("quark-nvfp4-mixed", "nvfp4", {"layer_config": {"*o_proj": "int8"}}),
+    ):
+        with small_model() as (model, out), small_model() as (empty, _):
+            quantizer = ModelQuantizer(LLMTemplate.get("llama").get_config(scheme=scheme, **options))
+            calibration = torch.utils.data.DataLoader([{"input_ids": torch.arange(VOCAB)}])
+            export_safetensors(quantizer.freeze(quantizer.quantize_model(model, calibration)), str(out))
+            imported = projections(import_model_from_safetensors(empty, str(out)))
+            expected = {key: module._get_qweight(module.weight).bfloat16() for key, module in imported.items()}
+            keep(name, out, expected, "amd-quark", "The weights of the export, imported again by Quark")
+
+
+def torchao():
+    """Its int4 tensors need mslk, or else the two functions that mslk took over from fbgemm-gpu-genai."""
+    import torchao.quantization as ao
+    from torchao.prototype.gptq.api import _int4_row_dequantize_zp
+    from torchao.quantization.quantize_.workflows.int4.int4_tensor import int4_row_quantize_zp
+    from transformers import TorchAoConfig
+
+    for name, settings, attention in (
+        ("torchao-fp8", ao.Float8WeightOnlyConfig(), ao.Float8WeightOnlyConfig(granularity=ao.PerTensor())),
+        (
+            "torchao-int8",
+            ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), mapping_type=ao.MappingType.ASYMMETRIC),
+            ao.Int8DynamicActivationInt8WeightConfig(),
+        ),
+        ("torchao-int4", ao.Int4WeightOnlyConfig(group_size=32), ao.Int4WeightOnlyConfig(group_size=32)),
+    ):
+        recipe = ao.FqnToConfig({"re:.*self_attn.*proj": attention, "re:.*mlp.*proj": settings})
+        with small_model(quantization_config=TorchAoConfig(recipe)) as (model, out), small_model() as (base, _):
+            model.save_pretrained(out)
+            expected = {}
+            for key, module in projections(model).items():
+                weight = module.weight
+                if isinstance(weight, ao.Int4Tensor):
+                    codes = int4_row_quantize_zp(base.get_submodule(key).weight.data, 32)[0]
+                    values = _int4_row_dequantize_zp(codes, weight.scale.float(), weight.zero_point.float(), 32)
+                else:
+                    is_intx = isinstance(weight, ao.IntxUnpackedToInt8Tensor)
+                    values = weight.dequantize() if is_intx else weight.dequantize(torch.float32)
+                expected[key] = values.bfloat16()
+            keep(name, out, expected, "torchao", "Each tensor's dequantize, or _int4_row_dequantize_zp on its codes")
+
+
+def w4a8():
+    from compressed_tensors.compressors import ModelCompressor
+    from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
+    from compressed_tensors.quantization.lifecycle.forward import fake_quantize
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    for name, preset in (("ct-w4a8", "W4A8"), ("ct-w4afp8", "W4AFP8")):
+        scheme = preset_name_to_scheme(preset, ["Linear"])
+        scheme.weights.group_size = 32
+        with small_model() as (model, out):
+            apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"]))
+            expected = {}
+            for key, module in projections(model).items():
+                groups = module.weight.data.unflatten(1, (-1, 32))
+                module.weight_scale.data, zero = calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights)
+                expected[key] = fake_quantize(module.weight.data, module.weight_scale.data, zero, scheme.weights)
+            compressor = ModelCompressor.from_pretrained_model(model)
+            compressor.compress_model(model)
+            model.save_pretrained(out)
+            compressor.update_config(out)
+            keep(name, out, expected, "compressed-tensors", "fake_quantize, before ModelCompressor stored the model")
+
+
+MAKERS = (cut, gptqmodel, modelopt, modelopt_mixed, bitsandbytes, bitsandbytes_int8, autoround, quark, torchao, w4a8)
+
 if __name__ == "__main__":
-    {maker.__name__: maker for maker in (cut, gptqmodel, modelopt, bitsandbytes, autoround)}[sys.argv[1]]()
+    {maker.__name__: maker for maker in MAKERS}[sys.argv[1]]()
