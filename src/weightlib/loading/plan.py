@@ -61,6 +61,7 @@ def load_weights(plan: RankPlan, group: LoadGroup, post_process: PostProcess | N
         root=plan.root,
         base=Base(plan, hold=True) if plan.rank_files is None else None,
         adapters=pinned(plan.adapters),
+        input_scales=plan.input_scales.copy(),
     )
     if plan.adapters and resident.base is not None:
         resident.adapted = WritePlan(resident, plan).adapted

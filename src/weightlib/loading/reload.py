@@ -121,6 +121,12 @@ def _commit(resident: Resident, update: Update, options: LoadConfig, keeps_adapt
         resident.outputs.update({name: output.without_source() for name, output in resident.outputs.items()})
     if base is not None:
         base.replaced.update(update.replaced)
+    if write_plan.base is None:
+        resident.input_scales = plan.input_scales
+        resident.describe_as(write_plan.outputs)
+    else:
+        resident.input_scales.values.update(update.input_scales)
+        resident.describe_as(resident.input_scales.restated(resident.outputs, update.input_scales))
     resident.base, resident.model_config = base, plan.model_config
     resident.share, resident.adapted = plan.share, write_plan.adapted
     resident.cached_plan = write_plan if write_plan.base else None

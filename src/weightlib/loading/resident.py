@@ -1,7 +1,9 @@
 """What a `Weights` remembers, so that it can be brought to a new plan in place."""
 
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -12,7 +14,8 @@ from weightlib.loading.base import Base
 from weightlib.loading.destination import Destination, Region
 from weightlib.lora.option import Adapter
 from weightlib.options import LoadConfig
-from weightlib.planner.outputs import Output
+from weightlib.planner.input_scales import InputScales
+from weightlib.planner.outputs import Output, PackedModule, packed_modules
 from weightlib.planner.share import Share
 from weightlib.weights.module import PostProcess
 
@@ -66,8 +69,22 @@ class Resident:
     adapters: list[Adapter] | None = None
     #: By tensor: the parts that hold an adapter.
     adapted: dict[str, set[Region]] = field(default_factory=dict)
+    #: Of all experts, under expert parallelism.
+    input_scales: InputScales = field(default_factory=InputScales)
     #: What `reload` has worked out for the base and these options, so that each bucket costs only its own size.
     cached_plan: Any = None
+
+    @cached_property
+    def quant(self) -> dict[str, PackedModule]:
+        return packed_modules(self.outputs.values())
+
+    def describe_as(self, outputs: Mapping[str, Output]) -> None:
+        """Take over the parameters of these outputs' modules."""
+        for name, new in outputs.items():
+            old = self.outputs.get(name)
+            if old and old.packed and new.packed and old.packed._over_experts != new.packed._over_experts:
+                self.outputs[name] = old._replace(packed=new.packed)
+                self.quant[old.module] = new.packed
 
     def __getstate__(self) -> dict[str, Any]:
         outputs = {name: output.without_source() for name, output in self.outputs.items()}

@@ -17,7 +17,7 @@ from weightlib.loading.group import LoadGroup
 from weightlib.loading.reload import Stream, reload
 from weightlib.loading.resident import Resident
 from weightlib.options import LoadConfig
-from weightlib.planner.outputs import PackedModule, packed_modules
+from weightlib.planner.outputs import PackedModule
 from weightlib.planner.share import Share
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Weights(Mapping[str, torch.Tensor]):
     @cached_property
     def quant(self) -> Mapping[str, PackedModule]:
         """The format and parameters of each module that is packed."""
-        return MappingProxyType(packed_modules(self._outputs.values()))
+        return MappingProxyType(self._resident.quant)
 
     def dequantize(self, module: str, dtype: torch.dtype | str = torch.float32) -> torch.Tensor:
         """This rank's share of a module's weight as a new [out, in] tensor, or [experts, out, in].

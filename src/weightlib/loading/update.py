@@ -30,6 +30,8 @@ class Update:
         self.alone = lone_executor(resident.options)
         #: What the base will hold in place of its own tensors, if this succeeds.
         self.replaced: dict[str, StoredTensor] = {}
+        #: The new values of experts' input scales, which count even where this rank holds other experts.
+        self.input_scales: dict[str, list[float] | None] = {}
         self._resident = resident
         self._due = set(due)
         self._done: set[int] = set()
@@ -67,6 +69,7 @@ class Update:
         # What this rank did not need and was not given is out of date all the same.
         headers = self.write_plan.plan.checkpoint.tensors
         self.replaced |= {name: gone(tensor) for name, tensor in headers.items() if name not in self.replaced}
+        self.input_scales = dict.fromkeys(self._resident.input_scales.group_of) | self.input_scales
 
     def write_remaining(self, executor: Executor) -> None:
         self._write(sorted(self._due - self._done), executor)
@@ -78,6 +81,7 @@ class Update:
 
     def _take(self, tensors: Mapping[str, StoredTensor], originals: Mapping[str, torch.Tensor]) -> None:
         needed_by = self.write_plan.needed_by
+        self.input_scales |= self._resident.input_scales.read(tensors)
         for name, tensor in tensors.items():
             self.replaced[name] = remembered(tensor, originals.get(name))
             if name in needed_by:

@@ -15,7 +15,7 @@ from weightlib.loading.destination import WHOLE, Region
 from weightlib.loading.incoming_names import Spellings
 from weightlib.loading.resident import Resident
 from weightlib.planner.callables import CallableWeight
-from weightlib.planner.outputs import Output
+from weightlib.planner.outputs import Output, PackedModule
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.runtime.devices import wait_for
 from weightlib.runtime.executor import Executor
@@ -81,6 +81,8 @@ class WritePlan:
         """`base` is given if the plan was made on its headers, and `spellings` if tensors will come by name."""
         self.plan, self.base, self.spellings = plan, base, spellings
         outputs, shared = _matched(resident, plan)
+        #: Under the resident names.
+        self.outputs = outputs
         self.writes = [PlannedWrite((), WHOLE, [check]) for check in (*plan.checks, *_tie_checks(outputs, shared))]
         rebuilt: dict[str, tuple[list[Output], list[CallableWeight]]] = defaultdict(lambda: ([], []))
         for name, output in outputs.items():
@@ -181,7 +183,7 @@ def _matched(resident: Resident, plan: RankPlan) -> tuple[dict[str, Output], dic
             continue
         if new is None:
             problems.add(CheckpointError(f"{name} is loaded, but the new source gives no such tensor. {_AFRESH}"))
-        elif new.shape != old.shape or new.packed != old.packed or not _converts(new, old):
+        elif new.shape != old.shape or _layout(new) != _layout(old) or not _converts(new, old):
             problems.add(CheckpointError(f"{name} is loaded as {_form(old)}, but would now be {_form(new)}. {_AFRESH}"))
         else:
             matched[name] = new._replace(name=name, source=new.source.to(old.dtype))
@@ -208,6 +210,10 @@ def _tie_checks(outputs: Mapping[str, Output], shared: Mapping[str, str]) -> Ite
         if outputs[name].value != outputs[other].value:
             problem = f"{name} shares its memory with {other}, but their new values differ. {_AFRESH}"
             yield all_equal([outputs[other].value, outputs[name].value], problem)
+
+
+def _layout(output: Output) -> PackedModule | None:
+    return output.packed and output.packed._layout()
 
 
 def _converts(new: Output, old: Output) -> bool:

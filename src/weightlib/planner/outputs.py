@@ -1,7 +1,7 @@
 """The records of a plan: each output, and how the packed ones are laid out."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import prod
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -23,6 +23,8 @@ class PackedModule:
     _format: QuantFormat = field(repr=False)
     #: Each component's shape in its geometry, where the output's may differ.
     _cells: Mapping[str, Shape] = field(repr=False)
+    #: The parameters that come from all experts' input scales, and so change when those do.
+    _over_experts: Mapping[str, float] = field(default_factory=dict, repr=False)
 
     @property
     def format(self) -> str:
@@ -32,12 +34,16 @@ class PackedModule:
     @property
     def params(self) -> Mapping[str, Any]:
         """The format's settings for this module, such as `bits` and `group_size`."""
-        return self._format.params
+        return {**self._format.params, **self._over_experts} if self._over_experts else self._format.params
 
     def __eq__(self, other: object) -> bool:
         """A format that was restored from its name and parameters counts as the same."""
         facts = attrgetter("format", "params", "shape", "segments", "_cells")
         return isinstance(other, PackedModule) and facts(self) == facts(other)
+
+    def _layout(self) -> "PackedModule":
+        """What must stay the same in a reload."""
+        return replace(self, _over_experts={}) if self._over_experts else self
 
     def _dequantize(self, tensors: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Float32 values from the components, each in its geometry's axis order."""

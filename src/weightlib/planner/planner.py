@@ -13,6 +13,7 @@ from weightlib.options import LoadConfig, mesh_of
 from weightlib.planner import layouts
 from weightlib.planner.binding import Bound, bind, locate
 from weightlib.planner.callables import CallableWeight, bind_callables
+from weightlib.planner.input_scales import InputScales
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.share import Share, reductions_of, share_of
@@ -153,6 +154,7 @@ class Planner:
                 model_config=self._model_config(),
                 joined=names.joined,
                 read_early=names.read_early,
+                input_scales=InputScales.of((w for w in self.kept if isinstance(w, Bound)), self.options),
             )
 
     @cached_property

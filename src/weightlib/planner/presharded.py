@@ -10,12 +10,14 @@ from weightlib.errors import CheckpointError, ConfigError, Problems, SplitError
 from weightlib.lazy.tensor import Lazy
 from weightlib.lora.option import open_adapters
 from weightlib.options import LoadConfig, mesh_of
+from weightlib.planner.input_scales import OVER_EXPERTS
 from weightlib.planner.outputs import Output, PackedModule
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.rankfile import RANGES, PackedRecord, RankRecord, ShardManifest, share_options
 from weightlib.planner.share import Share
 from weightlib.planner.ties import Ties
 from weightlib.runtime.devices import check_device
+from weightlib.weights.contents import QuantFormat
 from weightlib.weights.names import any_of
 from weightlib.weights.quant import restore_format
 
@@ -150,9 +152,13 @@ def _add_outputs(outputs: dict[str, Output], record: RankRecord, stored: dict[st
 
 
 def _packed_modules(records: dict[str, PackedRecord]) -> dict[str, PackedModule]:
-    keys = {module: (record.format, json.dumps(record.params)) for module, record in records.items()}
-    formats = {key: restore_format(key[0], json.loads(key[1])) for key in set(keys.values())}
-    return {
-        module: PackedModule(record.shape, record.segments, formats[keys[module]], record.cells)
-        for module, record in records.items()
-    }
+    formats: dict[tuple[str, str], QuantFormat] = {}
+    modules = {}
+    for module, record in records.items():
+        params = {name: value for name, value in record.params.items() if name not in OVER_EXPERTS}
+        key = record.format, json.dumps(params)
+        if key not in formats:
+            formats[key] = restore_format(record.format, params)
+        over_experts = {name: record.params[name] for name in record.params.keys() & OVER_EXPERTS}
+        modules[module] = PackedModule(record.shape, record.segments, formats[key], record.cells, over_experts)
+    return modules

@@ -11,6 +11,7 @@ from weightlib.lazy.tensor import Lazy
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.options import LoadConfig
 from weightlib.planner.callables import CallableWeight
+from weightlib.planner.input_scales import InputScales
 from weightlib.planner.outputs import Output
 from weightlib.planner.share import Share
 from weightlib.planner.ties import Ties
@@ -46,6 +47,7 @@ class RankPlan:
     #: The stored tensors that were put together from their pieces, and those whose data went into the plan itself.
     joined: Mapping[str, Lazy] = field(default_factory=dict)
     read_early: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    input_scales: InputScales = field(default_factory=InputScales)
     #: For a pre-sharded source: the size and SHA-256 of every rank's files, by name.
     rank_files: Mapping[str, tuple[int, str | None]] | None = None
 

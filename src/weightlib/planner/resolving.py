@@ -50,7 +50,7 @@ def plan_of(resolved: Checkpoint | Presharded, options: LoadConfig) -> RankPlan:
     if options.family == NO_FAMILY:
         _check_unchanged(resolved, options)
         return plan_as_stored(resolved, options)
-    return bind_model(resolved, options, open_adapters(options.lora)).plan()
+    return _with_input_scales(bind_model(resolved, options, open_adapters(options.lora)).plan())
 
 
 def plan_as_stored(checkpoint: Checkpoint, options: LoadConfig) -> RankPlan:
@@ -80,6 +80,13 @@ def stored_outputs(checkpoint: Checkpoint, names: set[str]) -> dict[str, Output]
             outputs[name] = Output(name, module_of(name), "weight", tensors[name].shape, Lazy.stored(tensors[name]))
     problems.raise_any()
     return outputs
+
+
+def _with_input_scales(plan: RankPlan) -> RankPlan:
+    if not plan.input_scales.groups or plan.config.device.type == "meta":
+        return plan
+    scales = replace(plan.input_scales, values=plan.input_scales.read(plan.checkpoint.tensors))
+    return replace(plan, outputs={**plan.outputs, **scales.restated(plan.outputs, scales.values)}, input_scales=scales)
 
 
 def _check_unchanged(checkpoint: Checkpoint, options: LoadConfig) -> None:

@@ -51,7 +51,7 @@ def capacity(source: Source, config: LoadConfig, device_memory: int | str | None
     for ranks in _ranks(config):
         key = (ranks.get("pp_rank"), ranks.get("ep_rank")) if equal else tuple(ranks.values())
         if key not in sizes:
-            own = plan_of(resolved, config.replace(**ranks)) if sizes else first
+            own = plan_of(resolved, config.replace(**ranks, device="meta")) if sizes else first
             sizes[key] = len(own.names), own.nbytes
         rows.append(RankSize(ranks, *sizes[key]))
     largest = max(row.nbytes for row in rows)
