@@ -49,6 +49,14 @@ def test_a_bitsandbytes_tower_loads_as_stored_on_any_mesh(columns, options, smal
     assert not tower.keys() & wl.load(source, vision=False, **options).keys()
 
 
+def test_a_tower_that_is_left_out_is_not_looked_at():
+    source, _ = with_tower(*parts_of(CT), {"bitmask": torch.zeros(8, 1, dtype=torch.uint8)})
+    with pytest.raises(wl.QuantError, match="sparse storage"):
+        wl.plan(source)
+    for left_out in ({"vision": False}, {"ignore": ["vision_tower"]}):
+        tiny.assert_same(wl.load(source, **left_out), wl.load(sample(CT)))
+
+
 def test_a_tower_keeps_its_double_quantization():
     tensors, config = parts_of(BNB)
     down = "model.layers.0.mlp.down_proj."

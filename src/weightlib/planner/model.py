@@ -129,6 +129,8 @@ def _add_towers(planner: Planner, family: Family) -> None:
     if not options.vision:
         # A family may declare a tower's weights among the text model's.
         planner.kept = [w for w in planner.kept if not (isinstance(w, Bound) and _is_under(w, family.towers))]
+        if planner.quant is not None and not planner.adapters:
+            names.claimed.update(stored)  # However they are packed. Only an adapter for them needs a look.
     _add_as_stored(planner, stored, stack=_TOWER, keep=options.pp_rank == 0 and options.vision)
 
 

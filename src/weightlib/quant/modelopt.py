@@ -64,10 +64,11 @@ class ModelOpt(QuantWeight):
         if stated and stated.get("quant_method", "modelopt") not in cls.methods:
             return stated
         own = _flat(stated or {})
-        if "quant_algo" in own and (own["quant_algo"] != _MIXED or own.get("quantized_layers")):
+        is_stated = "quant_algo" in own or "quantization" in own
+        if is_stated and (own.get("quant_algo") != _MIXED or own.get("quantized_layers")):
             return own
         beside = checkpoint.read_json("hf_quant_config.json")
-        return _flat(beside) if beside else own if "quant_algo" in own else stated
+        return _flat(beside) if beside else own if is_stated else stated
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
         if not is_packed(stored, "weight_scale", "weight_scale_inv"):

@@ -20,11 +20,11 @@ _THREADS = 16
 def read_scalars(tensors: Iterable[StoredTensor]) -> dict[str, list[float]]:
     """The values of each tensor, by its name."""
     by_file: dict[int, list[StoredTensor]] = defaultdict(list)
-    others = []
+    others: list[StoredTensor] = []
     for tensor in tensors:
         is_plain_range = isinstance(tensor.storage, Storage) and tensor.strides is None
         (by_file[id(tensor.storage)] if is_plain_range else others).append(tensor)
-    values = {}
+    values: dict[str, list[float]] = {}
     for found in map_in_pool(_read_file, list(by_file.values()), _THREADS):
         values |= found
     if others:
