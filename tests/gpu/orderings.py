@@ -8,7 +8,8 @@ import weightlib as wl
 from tests.gpu import inputs
 from tests.gpu.inputs import WIDE, keep_busy
 from tests.support import tiny
-from weightlib.integrations import iter_weights, iterator
+from weightlib.integrations import iter_weights, iterator, load_traced
+from weightlib.integrations.tracing import writes
 from weightlib.lazy.tensor import Lazy
 from weightlib.runtime.executor import Executor
 
@@ -98,6 +99,22 @@ def an_iterator_spares_memory_that_the_caller_still_reads(folder):
     tiny.assert_same(found, tensors())
 
 
+def a_traced_load_follows_the_engines_own_writes(folder):
+    names = {name: name.replace(".", "_") for name in tensors()}
+    engine = torch.nn.ParameterDict({names[name]: tensor for name, tensor in inputs.on_gpu(tensors(1)).items()})
+
+    def load_weights(pairs):
+        for name, tensor in pairs:
+            engine[names[name]].data.copy_(tensor)
+
+    keep_busy()
+    for parameter in engine.parameters():
+        parameter.data.zero_()
+    with mock.patch.object(writes, "BATCH_BYTES", 1):
+        load_traced(engine, folder, load_weights=load_weights)
+    assert_on_another_stream({name: engine[own].data for name, own in names.items()}, tensors())
+
+
 PROGRAMS = [
     a_load_is_complete_on_every_stream,
     so_is_a_cast,
@@ -107,4 +124,5 @@ PROGRAMS = [
     so_does_a_copy_to_the_host,
     a_stream_may_reuse_its_buffer,
     an_iterator_spares_memory_that_the_caller_still_reads,
+    a_traced_load_follows_the_engines_own_writes,
 ]

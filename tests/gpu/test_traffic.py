@@ -166,6 +166,14 @@ def test_running_out_is_a_device_error_that_leaves_nothing(tmp_path, monkeypatch
         gc.enable()
 
 
+def test_a_reload_makes_do_with_one_landing_buffer(tmp_path, small_slots, state):
+    tiny.save_llama(tmp_path / "old", **WIDE)
+    new = tiny.save_llama(tmp_path / "new", seed=1, **WIDE)
+    weights = wl.load(tmp_path / "old", device="cuda")
+    state.capacity = state.allocated + pipeline.SLOT_BYTES
+    tiny.assert_same(weights.reload(tmp_path / "new"), new)
+
+
 def test_a_failed_read_waits_for_the_copies_in_flight(tmp_path, monkeypatch, small_slots):
     tiny.save_llama(tmp_path, **WIDE)
     streams, read = [], reader.Reader.read_ranges

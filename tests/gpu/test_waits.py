@@ -79,3 +79,9 @@ def test_a_wait_is_missed(tmp_path, module, name, line):
     with removed(module, name, line), pytest.raises((AssertionError, weightlib.WeightlibError)):
         for program in orderings.PROGRAMS:
             orderings.run(program, tmp_path)
+
+
+def test_reading_ahead_needs_the_callers_stream(tmp_path, monkeypatch):
+    monkeypatch.setattr(orderings.iterator, "on_callers_streams", lambda function, devices: function)
+    with pytest.raises(AssertionError):
+        orderings.run(orderings.an_iterator_spares_memory_that_the_caller_still_reads, tmp_path)

@@ -13,6 +13,7 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <vector>
 
 namespace simcuda {
 
@@ -43,7 +44,7 @@ struct PinnedBlock {
 // Never destroyed, since tensors may outlive static objects.
 inline auto& mutex = *new std::recursive_mutex;
 inline auto* queues = new Queue[DEVICES][STREAMS];
-inline auto& free_blocks = *new std::multimap<std::tuple<int, int, size_t>, void*>;
+inline auto& free_blocks = *new std::map<std::tuple<int, int, size_t>, std::vector<void*>>;
 inline auto& pinned_blocks = *new std::map<const char*, PinnedBlock>;
 inline thread_local int current_device = 0;
 inline thread_local int current_stream[DEVICES] = {};
@@ -110,8 +111,9 @@ struct DeviceAllocator : c10::Allocator {
     TORCH_CHECK_WITH(OutOfMemoryError, !shared.capacity || shared.allocated + size <= shared.capacity,
                      "CUDA out of memory. Tried to allocate ", nbytes, " bytes");
     auto* block = new Block{nullptr, size_t(size), current_device, current_stream[current_device]};
-    if (auto found = free_blocks.extract({block->device, block->stream, block->size})) {
-      block->data = found.mapped();
+    if (auto& freed = free_blocks[{block->device, block->stream, block->size}]; !freed.empty()) {
+      block->data = freed.back();
+      freed.pop_back();
     } else if (size) {
       block->data = aligned_alloc(512, size);
     }
@@ -128,7 +130,7 @@ struct DeviceAllocator : c10::Allocator {
   static void release(void* context) {
     std::lock_guard held(mutex);
     std::unique_ptr<Block> block(static_cast<Block*>(context));
-    free_blocks.insert({{block->device, block->stream, block->size}, block->data});
+    free_blocks[{block->device, block->stream, block->size}].push_back(block->data);
     shared.allocated -= block->size;
   }
 

@@ -10,7 +10,7 @@ from weightlib.runtime.devices import Fence
 from weightlib.runtime.memory import allocate, bytes_of
 
 
-class Slot:
+class PinnedSlot:
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.bytes = devices.host_buffer(nbytes, device)
         self.memory, self.address = bytes_of(self.bytes), self.bytes.data_ptr()
@@ -25,19 +25,19 @@ class Lane:
         """Call it on the caller's stream: torch would keep freed memory for this lane's stream alone."""
         self._device, self.nbytes = device, nbytes
         self._landing = allocate((nbytes,), torch.uint8, device)
-        self._slots: list[Slot] = []
+        self._slots: list[PinnedSlot] = []
         self.stream = torch.Stream(device) if devices.has_streams(device) else None
 
-    def free_slot(self) -> Slot:
+    def free_slot(self) -> PinnedSlot:
         """The slot that was not sent last, once its own last copy has finished."""
         if len(self._slots) < 2:
-            self._slots.insert(0, Slot(self.nbytes, self._device))
+            self._slots.insert(0, PinnedSlot(self.nbytes, self._device))
         else:
             self._slots.reverse()
             self._slots[0].sent.block_thread()
         return self._slots[0]
 
-    def send(self, slot: Slot, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
+    def send(self, slot: PinnedSlot, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
         """Start one copy over the bus. A part is a position in the slot, a length, and a target in words."""
         first, stop = parts[0][0], parts[-1][0] + parts[-1][1]
         host, non_blocking = slot.bytes[first:stop], self.stream is not None

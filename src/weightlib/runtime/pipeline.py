@@ -9,13 +9,14 @@ from typing import TypeVar
 
 import torch
 
+from weightlib.errors import DeviceError
 from weightlib.lazy.views import Copy
 from weightlib.runtime import devices
 from weightlib.runtime.convert import convert
 from weightlib.runtime.devices import Fence
-from weightlib.runtime.lanes import Lane, Slot
+from weightlib.runtime.lanes import Lane, PinnedSlot
 from weightlib.runtime.reader import Reader
-from weightlib.runtime.shipments import Piece, Shipment, as_words, shipments
+from weightlib.runtime.shipments import Shipment, SlotCopy, as_words, shipments
 from weightlib.runtime.tasks import CopyTask, StackTask
 
 #: Powers of two, since torch rounds pinned memory up to one. A small run takes small slots, to use every worker.
@@ -57,8 +58,13 @@ class Pipeline:
         workers = min(sum(max(math.ceil(nbytes / self._slot_bytes), 1) for nbytes in job_bytes), self.reader.threads)
         with devices.made_current(self.device):
             self._lanes[:] = [lane for lane in self._lanes if lane.nbytes >= self._slot_bytes]
-            while len(self._lanes) < workers:
-                self._lanes.append(Lane(self.device, self._slot_bytes))
+            try:
+                while len(self._lanes) < workers:
+                    self._lanes.append(Lane(self.device, self._slot_bytes))
+            except DeviceError:
+                # A running server may have left little room, and workers can take turns.
+                if not self._lanes:
+                    raise
             self._opened.record()
         for lane in reversed(self._lanes):
             self._idle.put(lane)
@@ -99,13 +105,13 @@ class Pipeline:
         finally:
             self._idle.put(lane)
 
-    def _send(self, lane: Lane, slot: Slot, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
+    def _send(self, lane: Lane, slot: PinnedSlot, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
         if lane.stream is None:
             self.thread.call(lane.send, slot, parts)
         else:
             lane.send(slot, parts)
 
-    def _read(self, shipment: Shipment, slot: Slot) -> None:
+    def _read(self, shipment: Shipment, slot: PinnedSlot) -> None:
         file, reader = shipment.file, self.reader
         if file is not None and shipment.ranges:
             reader.read_ranges(file, shipment.ranges, slot.memory)
@@ -115,7 +121,7 @@ class Pipeline:
                 for number, piece in enumerate(group):
                     self._read_alone(piece, slot, position + number * piece.nbytes)
 
-    def _read_alone(self, piece: Piece, slot: Slot, position: int) -> None:
+    def _read_alone(self, piece: SlotCopy, slot: PinnedSlot, position: int) -> None:
         view = piece.view
         copy = Copy(view, slot.tensor(position, view.shape, view.tensor.dtype))
         if piece.file_id:

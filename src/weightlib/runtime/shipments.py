@@ -22,7 +22,7 @@ ALIGNMENT = 16
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Piece(NamedTuple):
+class SlotCopy(NamedTuple):
     """A copy that keeps its dtype, and fits a slot."""
 
     #: Stands for the file, and is 0 for tensors in memory.
@@ -48,14 +48,14 @@ class Shipment:
     def __init__(self, file: Storage | None) -> None:
         self.file = file
         #: Each piece after its position in the slot, ascending.
-        self.placed: list[tuple[int, Piece]] = []
+        self.placed: list[tuple[int, SlotCopy]] = []
         #: The reads of contiguous pieces, with neighbours joined: [start in the file, position, length].
         self.ranges: list[list[int]] = []
         #: The other pieces, in groups of one geometry that lie back to back from a position on.
-        self.scattered: list[tuple[int, list[Piece]]] = []
+        self.scattered: list[tuple[int, list[SlotCopy]]] = []
         self.nbytes = 0
 
-    def add_groups(self, groups: Iterable[list[Piece]], position: int, alignment: int) -> "Shipment":
+    def add_groups(self, groups: Iterable[list[SlotCopy]], position: int, alignment: int) -> "Shipment":
         position += -position % alignment
         for group in groups:
             position += -position % ALIGNMENT
@@ -79,42 +79,42 @@ def as_words(target: torch.Tensor) -> torch.Tensor:
 def shipments(tasks: Iterable[CopyTask | StackTask], capacity: int, *, on_blocks: bool) -> list[Shipment]:
     """With `on_blocks`, each range lies in the slot as it does in the disk's blocks, which O_DIRECT needs."""
     largest = capacity - 2 * BLOCK * on_blocks
-    pieces: list[Piece] = []
+    pieces: list[SlotCopy] = []
     for task in tasks:
         pieces += _of_stack(task, largest) if isinstance(task, StackTask) else _of_copy(task.copy, largest)
-    by_file: dict[int, list[Piece]] = {}
+    by_file: dict[int, list[SlotCopy]] = {}
     for file_id, group in itertools.groupby(pieces, itemgetter(0)):
         by_file.setdefault(file_id, []).extend(group)
     alignment = BLOCK if on_blocks else ALIGNMENT
     return [one for own in by_file.values() for one in _packed(sorted(own, key=itemgetter(1)), capacity, alignment)]
 
 
-def _of_copy(copy: Copy, largest: int) -> Iterator[Piece]:
+def _of_copy(copy: Copy, largest: int) -> Iterator[SlotCopy]:
     storage = copy.view.tensor.storage
     file_id = id(storage) if isinstance(storage, Storage) else 0
     for view, target in copy.split(largest):
-        yield Piece(file_id, view.start, target.nbytes, view.tensor, Runs.of(view), as_words(target))
+        yield SlotCopy(file_id, view.start, target.nbytes, view.tensor, Runs.of(view), as_words(target))
 
 
-def _of_stack(task: StackTask, largest: int) -> list[Piece]:
+def _of_stack(task: StackTask, largest: int) -> list[SlotCopy]:
     view, targets = task.first, task.targets
     nbytes, skipped, runs = view.nbytes, view.start - view.tensor.offset, Runs.of(view)
     if nbytes > largest or not targets[0].is_contiguous():
         return [piece for copy in task.copies() for piece in _of_copy(copy, largest)]
     rows = targets.as_strided((len(targets), nbytes // targets.itemsize), (targets.stride(0), 1)).view(torch.uint8)
     return [
-        Piece(id(tensor.storage), tensor.offset + skipped, nbytes, tensor, runs, row)
+        SlotCopy(id(tensor.storage), tensor.offset + skipped, nbytes, tensor, runs, row)
         for tensor, row in zip(task.tensors, rows.unbind(), strict=True)
     ]
 
 
-def _packed(pieces: list[Piece], capacity: int, alignment: int) -> Iterator[Shipment]:
+def _packed(pieces: list[SlotCopy], capacity: int, alignment: int) -> Iterator[Shipment]:
     """`pieces` are of one file, in its order. In a slot the ranges come first, up to `end`, and then the groups."""
     storage = pieces[0].tensor.storage
     file = storage if isinstance(storage, Storage) else None
     phase = BLOCK if alignment == BLOCK else 1
     shipment, end, stop, grouped_bytes = Shipment(file), 0, -1, 0
-    groups: dict[object, list[Piece]] = {}
+    groups: dict[object, list[SlotCopy]] = {}
     for piece in pieces:
         _, start, nbytes, tensor, runs, _ = piece
         is_range = file is not None and not runs.outer_axes

@@ -126,7 +126,7 @@ class Waves:
             return torch.stack([flag for _, flag in self._flagged]).tolist()
 
     def _scratch(self) -> AbstractContextManager[None]:
-        remedy = 'free some of it, or pass compute="cpu"'
+        remedy = 'free some of it, or load with compute="cpu"'
         return devices.enough_memory(f"memory on {self._device} for casts, merges and quantization", remedy)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from weightlib.errors import ConfigError, did_you_mean
 from weightlib.options import LoadConfig
 
-_LOAD_OPTIONS = ("lora", "dequantize", "reader")
+_LOAD_OPTIONS = ("lora", "dequantize", "reader", "compute")
 _KEYS = (*_LOAD_OPTIONS, "trace", "allow_unfilled")
 
 

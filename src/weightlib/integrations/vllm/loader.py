@@ -61,7 +61,7 @@ class WeightlibModelLoader(BaseModelLoader):  # type: ignore[misc]
         options = self._settings.options
         if model_config.runner_type == "draft":
             # vLLM hands a speculative model the main one's settings, but the adapter is not for it.
-            return LoadConfig(reader=options.reader)
+            return LoadConfig(reader=options.reader, compute=options.compute)
         if options.dequantize and _expects_packed(model_config):
             raise ConfigError(
                 f"dequantize gives ordinary weights, but vLLM builds {model_config.model} for packed ones. "
