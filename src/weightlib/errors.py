@@ -14,7 +14,7 @@ _HINT_CANDIDATES = 2000
 NO_THREAD = "cannot start a thread. Raise the limit on processes (`ulimit -u`, pids.max) or on memory"
 #: What torch's allocators, C++, oneDNN and the dynamic loader say, in errors of no class of their own.
 _OUT_OF_MEMORY = (
-    *("can't allocate memory", "out of memory", "bad_alloc"),
+    *("can't allocate", "out of memory", "bad_alloc"),
     *("could not create a primitive", "failed to map segment"),
 )
 

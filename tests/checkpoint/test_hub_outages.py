@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import threading
 import time
 
@@ -170,3 +171,11 @@ def test_an_open_checkpoint_is_not_at_a_later_commit_of_its_branch(hub, commit, 
     hub.commit(REPO, model)
     with refused("is not the one"):
         wl.plan(checkpoint, revision=resolve_revision(REPO))
+
+
+def test_the_remedy_for_a_damaged_cached_file_works(hub, commit, tensors):
+    os.truncate(hf_hub_download(REPO, SHARD), 2000)
+    with refused(f"`hf download {REPO} {SHARD} --revision {commit} --force-download`"):
+        wl.load(REPO)
+    hf_hub_download(REPO, SHARD, revision=commit, force_download=True)
+    assert_same(wl.load(REPO), tensors)

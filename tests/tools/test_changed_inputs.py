@@ -128,3 +128,10 @@ def test_names_that_are_not_utf_8(tmp_path):
     for _ in range(2):
         assert shard(model, tmp_path / "out", tp_size=2).complete
     assert verify(tmp_path / "out").ok
+
+
+def test_a_damaged_manifest_is_not_a_dead_end(tmp_path, model):
+    shard(model, out := tmp_path / "out", tp_size=2)
+    (out / "weightlib-shards.json").write_text("{")
+    with pytest.raises(wl.CheckpointError, match=r"remove .*out, or choose another folder"):
+        shard(model, out, tp_size=2, overwrite=True)

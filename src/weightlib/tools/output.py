@@ -159,7 +159,7 @@ class OutputFolder:
                 return name, Manifest.parse(read_json_file(path), str(path))
             except WeightlibError:
                 if path.exists() and name != INCOMPLETE:
-                    return name, Manifest.parse(read_json_file(path), str(path))
+                    return name, _read_manifest(path)
         return "", None
 
     def _intact(self, manifest: Manifest) -> bool:
@@ -213,6 +213,16 @@ class OutputFolder:
         for path in self._work.glob("*.partial"):
             if path.name.startswith(f".{filename}."):
                 path.unlink(missing_ok=True)
+
+
+def _read_manifest(path: Path) -> Manifest:
+    try:
+        return Manifest.parse(read_json_file(path), str(path))
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{error.problems[0]}. Without it, nothing shows which files are weightlib's to replace: "
+            f"remove {path.parent}, or choose another folder"
+        ) from None
 
 
 def _sha256(path: Path) -> str:

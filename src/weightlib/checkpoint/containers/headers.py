@@ -85,7 +85,8 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
             header = _open_header(folder.file(filename), folder, filename)
         except WeightlibError as error:
             faults += 1
-            return error
+            hint = folder.refetch_hint(filename)
+            return type(error)(*(problem + hint for problem in error.problems)) if hint else error
         with lock:
             count += len(header.tensors)
         if count > limits.MAX_TENSORS:

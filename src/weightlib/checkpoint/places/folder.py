@@ -22,7 +22,7 @@ class Denied(CheckpointError):
 class Folder(Registered, ABC):
     """Named files: a local folder, a Hub repository at one commit, a prefix in a bucket.
 
-    Private: `asked_revision`, `open_header`, `why_unknown`, `was_opened_at`, `documents`.
+    Private: `asked_revision`, `open_header`, `why_unknown`, `was_opened_at`, `documents`, `refetch_hint`.
     """
 
     #: Stands for the folder in messages, so it must hold no credentials.
@@ -61,6 +61,10 @@ class Folder(Registered, ABC):
     def why_unknown(self, filename: str) -> str | None:
         """For a file that `has` denies although the source may hold it: why, and the remedy, to follow its name."""
         return None
+
+    def refetch_hint(self, filename: str) -> str:
+        """To follow the advice to download a damaged file again, where a plain download would keep the bad copy."""
+        return ""
 
     def was_opened_at(self, revision: str) -> bool:
         # A ResolvedRevision of huggingface_hub equals its branch's name, but means one commit.

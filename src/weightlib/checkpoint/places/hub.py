@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+import shlex
 from collections.abc import Collection
 from typing import Any, Self
 from urllib.parse import unquote
@@ -76,6 +77,13 @@ class HubFolder(Folder):
         if self._only_cached and self.cache.may_exist(self.revision, self._prefix + filename):
             return f"is not in the local cache, and {_why_cut_off()}"
         return None
+
+    def refetch_hint(self, filename: str) -> str:
+        path = self._prefix + filename
+        if not (self.cache.snapshot(self.revision) / path).is_file():
+            return ""
+        command = f"hf download {self.repo} {shlex.quote(path)} --revision {self.revision} --force-download"
+        return f". To replace the cached copy, run `{command}`"
 
     def file(self, filename: str) -> Storage:
         path = self._prefix + filename

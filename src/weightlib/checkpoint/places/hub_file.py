@@ -1,6 +1,7 @@
 """A file of a Hub repository that is not in the cache, and what the Hub's failures mean."""
 
 import errno
+import os
 from contextlib import closing
 
 from huggingface_hub import constants, errors, get_session, hf_hub_download, hf_hub_url
@@ -38,7 +39,7 @@ class HubFile(RangedFile):
         if local.size != self.size:
             raise ReadError(
                 f"{local.name} has {local.size:,} bytes, but the Hub lists {self.size:,}. "
-                "Delete it from the cache, and load again"
+                f"Delete {os.path.realpath(local.path)}, and load again"
             )
         self._local = local
 

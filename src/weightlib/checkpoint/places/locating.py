@@ -45,7 +45,10 @@ def _kind(source: str, revision: str | None) -> type[Folder]:
 
         return FsspecFolder
     if _is_hub_id(source):
-        raise CheckpointError(f"{no_such_path(source)}. If you meant a Hub id, also pass revision='main'")
+        raise CheckpointError(
+            f"{no_such_path(source)}. If you meant a Hub id, also pass revision='main' (for an adapter, to Adapter), "
+            "or write it as hf://OWNER/NAME"
+        )
     return LocalFolder
 
 
