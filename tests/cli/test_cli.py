@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import weightlib as wl
 from tests.support.tiny import assert_same, llama_config, llama_tensors, save, save_llama
@@ -181,3 +182,14 @@ def test_a_report_that_cannot_be_written(run):
     with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
         code, _, err = run("inspect model --json")
     assert code == 3 and "cannot write to standard output" in err
+
+
+@pytest.mark.parametrize("way", ["--ignore value_head", "--family none"])
+def test_the_ways_through_that_a_report_names(run, tmp_path, way):
+    config = llama_config()
+    save(tmp_path / "extra", llama_tensors(config) | {"value_head.weight": torch.ones(1, 32)}, config)
+    code, out, _ = run("verify extra")
+    assert code == 1 and "ignore=" in out and "family='none'" in out
+    assert "would be refused" in run("inspect extra")[1]
+    assert run(f"verify extra {way}")[0] == 0
+    assert "would be refused" not in run(f"inspect extra {way}")[1]

@@ -62,11 +62,15 @@ class Plan(Command):
 class Inspect(Command):
     """Describe a checkpoint from its headers, without downloading it."""
 
+    load_options = ("family", "ignore")
+
     revision: str | None = Field(None, description=_REVISION)
 
 
 class Verify(Command):
     """Read all of a checkpoint, and check its structure, values and checksums."""
+
+    load_options = ("family", "ignore")
 
     revision: str | None = Field(None, description=_REVISION)
     max_abs: float | None = Field(None, description="Report values of a greater magnitude")

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from weightlib.checkpoint import Checkpoint, Source, StoredTensor
-from weightlib.errors import WeightlibError
-from weightlib.options import LoadConfig
+from weightlib.errors import WeightlibError, at_resource_limits
+from weightlib.options import NO_FAMILY, LoadConfig
 from weightlib.planner.model import bind_model
 from weightlib.planner.planner import Planner
 from weightlib.planner.presharded import plan_presharded, read_manifest, written_mesh
-from weightlib.planner.resolving import resolve_whole
+from weightlib.planner.resolving import plan_of, resolve_whole
 from weightlib.tools.opening import open_any, read_in_place
 from weightlib.weights.contents import Packed
 from weightlib.weights.family import find_family
@@ -58,8 +58,12 @@ class Inspection:
     problems: tuple[str, ...]
 
 
-def inspect(source: Source, *, revision: str | None = None) -> Inspection:
-    """Describe a checkpoint without reading, or downloading, its weights."""
+@at_resource_limits()
+def inspect(
+    source: Source, *, revision: str | None = None, family: str | type | None = None, ignore: str | Sequence[str] = ()
+) -> Inspection:
+    """Describe a checkpoint without reading, or downloading, its weights. `family` and `ignore` are as in a load."""
+    load = LoadConfig(family=family, ignore=ignore)
     kind, checkpoint, folder = open_any(source, revision)
     options, quant, problems = None, Counter[str](), tuple[str, ...]()
     if checkpoint is None:
@@ -75,12 +79,14 @@ def inspect(source: Source, *, revision: str | None = None) -> Inspection:
         files = {name: file.size for name, file in zip(checkpoint.filenames, checkpoint.files, strict=True)}
     stored = _stored(checkpoint)
     parameters = None if kind == "pre-sharded" else sum(math.prod(tensor.shape) for tensor in stored)
-    config, family = checkpoint.config, None
+    config, found = checkpoint.config, None
     try:
-        family = find_family(config)
-        config = family(config).config if family and config else config
-        if kind == "model":
-            planner = bind_model(resolve_whole(checkpoint, LoadConfig()), LoadConfig())
+        found = find_family(config, load.family)
+        config = found(config).config if found and config else config
+        if kind == "model" and load.family == NO_FAMILY:
+            plan_of(resolve_whole(checkpoint, load), load)
+        elif kind == "model":
+            planner = bind_model(resolve_whole(checkpoint, load), load)
             planner.plan()
             parameters, quant = _logical(planner, _stored(planner.checkpoint))
     except WeightlibError as error:
@@ -96,7 +102,7 @@ def inspect(source: Source, *, revision: str | None = None) -> Inspection:
         checkpoint.name,
         checkpoint.revision,
         kind,
-        family.__name__ if family else None,
+        found.__name__ if found else None,
         {key: _plain(value) if key == "dtype" else value for key, value in normalized.items()},
         dict(quant),
         parameters,

@@ -13,7 +13,7 @@ from typing_extensions import Unpack
 from weightlib.checkpoint import Checkpoint, Source
 from weightlib.checkpoint.discovery import CHECKSUMS, SHARDS
 from weightlib.checkpoint.places.local import LocalFile, LocalFolder
-from weightlib.errors import ConfigError
+from weightlib.errors import ConfigError, at_resource_limits
 from weightlib.keywords import LoadOptions
 from weightlib.lazy.tensor import Lazy
 from weightlib.loading.group import lone_executor
@@ -63,6 +63,7 @@ class Sharded:
     seconds: float
 
 
+@at_resource_limits()
 def shard(
     source: Source,
     out: str | os.PathLike[str],

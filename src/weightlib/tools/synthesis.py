@@ -14,7 +14,7 @@ import torch
 from weightlib.checkpoint import ConfigSource
 from weightlib.checkpoint.config import to_model_config
 from weightlib.checkpoint.discovery import CHECKSUMS
-from weightlib.errors import ConfigError
+from weightlib.errors import ConfigError, at_resource_limits
 from weightlib.options import LoadConfig
 from weightlib.planner.manifest import Job
 from weightlib.runtime.host import usable_cpus
@@ -61,6 +61,7 @@ class _Piece(NamedTuple):
     length: int
 
 
+@at_resource_limits()
 def synth(
     out: str | os.PathLike[str],
     like: ConfigSource | None = None,

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from weightlib.checkpoint import Folder, Source, Storage, StoredTensor, open_fol
 from weightlib.checkpoint.containers.headers import read_header
 from weightlib.checkpoint.discovery import CHECKSUMS
 from weightlib.checkpoint.places.local import LocalFolder
-from weightlib.errors import CheckpointError, ConfigError, Problems, WeightlibError
+from weightlib.errors import CheckpointError, ConfigError, Problems, WeightlibError, at_resource_limits
 from weightlib.options import LoadConfig
 from weightlib.planner.manifest import FileRecord, Manifest
 from weightlib.planner.presharded import read_manifest
@@ -21,6 +21,7 @@ from weightlib.runtime.executor import Executor
 from weightlib.tools.files import replacing, writing
 from weightlib.tools.opening import Opened, open_any
 from weightlib.tools.scans import ArchiveScan, Checksum, TensorScan
+from weightlib.weights.names import any_of
 
 _REMEDY = "Download or write it again"
 _SETTINGS = ("config.json", "params.json", "adapter_config.json")
@@ -43,6 +44,7 @@ class Verified:
     seconds: float
 
 
+@at_resource_limits()
 def verify(
     source: Source,
     *,
@@ -52,16 +54,18 @@ def verify(
     manifest: str | os.PathLike[str] | None = None,
     write_manifest: bool = False,
     progress: bool = True,
+    family: str | type | None = None,
+    ignore: str | Sequence[str] = (),
 ) -> Verified:
     """Read all of a checkpoint and report its faults. Only a source that cannot be found raises an error.
 
     `manifest` is where the checksums are kept, if not in the source's folder. `write_manifest` records them
-    there, provided that nothing is wrong.
+    there, provided that nothing is wrong. `family` and `ignore` are as in a load.
     """
     started = time.perf_counter()
     if max_abs is not None and not (isinstance(max_abs, int | float) and max_abs > 0):
         raise ConfigError(f"max_abs={max_abs!r}: give a positive number")
-    problems = Problems()
+    load, problems = LoadConfig(family=family, ignore=ignore), Problems()
     opened, name, is_whole_folder = _open(source, revision, problems)
     folder, checkpoint = opened.folder, opened.checkpoint
     target = _manifest_path(opened, manifest) if write_manifest else None
@@ -88,7 +92,8 @@ def verify(
                 files[filename] = folder.file(filename)
     expected = {filename: dict(_on_record(folder, records, filename)) for filename in files}
     sums = {filename: Checksum(file) for filename, file in files.items() if expected[filename] or write_manifest}
-    scans = [TensorScan(tensor) for tensor in _tensors(opened, files, problems)]
+    is_ignored = any_of(load.ignore)
+    scans = [TensorScan(tensor) for tensor in _tensors(opened, files, problems) if not is_ignored(tensor.name)]
     archives = []
     for file in weights.values():
         with problems.collect():
@@ -97,7 +102,7 @@ def verify(
     executor = Executor(progress=progress)
     if opened.kind == "model" and checkpoint is not None:
         with problems.collect():
-            executor.tensors(plan_of(resolve(checkpoint, LoadConfig()), LoadConfig()).checks, torch.device("cpu"))
+            executor.tensors(plan_of(resolve(checkpoint, load), load).checks, torch.device("cpu"))
     compared: list[str] = []
     with problems.collect():
         executor.run([*sums.values(), *(t for a in archives for t in a.tasks), *(t for s in scans for t in s.tasks)])
