@@ -6,7 +6,7 @@ SIMULATOR := -m tests.simcuda
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-models lint bench bench-ceiling gpu-kit test-gpu test-vllm
+.PHONY: demo test test-models lint bench bench-ceiling gpu-kit test-gpu test-vllm test-sglang
 .PRECIOUS: $(VENV)/.has-%
 
 # Without a GPU, DEVICE=cuda is the simulated device.
@@ -43,7 +43,10 @@ test-gpu:
 		$(PYTHON) $(if $(SIMULATE),$(SIMULATOR)) -m benchmarks.gpu $(if $(SIMULATE),--model llama-tiny) $(ARGS)
 
 test-vllm:
-	tests/vllm/run $(ARGS)
+	tests/run-engine vllm $(or $(VERSION),0.35.0) $(ARGS)
+
+test-sglang:
+	tests/run-engine sglang $(or $(VERSION),1.0.1) $(ARGS)
 
 # torch goes first and alone, so that nothing else chooses its build.
 $(VENV)/.torch: constraints.txt

@@ -53,6 +53,13 @@ def test_every_unfilled_parameter_is_named(tmp_path):
     assert first.startswith("only 25% of p was filled") and second.startswith("q was not filled")
 
 
+def test_a_refused_load_leaves_the_module_as_it_was():
+    engine = half_filling()
+    with pytest.raises(wl.CheckpointError) as error:
+        load_traced(engine, {"model.norm.weight": torch.ones(32)})
+    assert not isinstance(error.value, wl.StaleWeightsError) and (engine.p == 7).all()
+
+
 def test_a_repeated_write_does_not_count_twice():
     engine = Engine(lambda e, w: [e.p[:2].copy_(w["a"]) for _ in range(2)], p=blank(4))
     with pytest.raises(wl.CheckpointError, match="only 50% of p"):

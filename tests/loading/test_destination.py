@@ -63,7 +63,7 @@ def test_a_failure_in_mid_write_names_what_is_stale(live):
     assert NORM in stale
 
 
-@pytest.mark.parametrize("live", [live_weights, live_module])
+@every_destination
 def test_a_vanished_file_is_found_before_the_first_write(live, tmp_path):
     tensors, write = live(torch.float32)
     source = wl.open_checkpoint(tiny.save(tmp_path, NEW, CONFIG, shards=3))

@@ -10,6 +10,7 @@ import time
 import urllib.error
 import urllib.request
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -31,6 +32,8 @@ _TIMEOUT = 600
 
 class Server:
     """Runs `command` with --host and --port, for as long as it is used as a context manager."""
+
+    headers: ClassVar = {"Content-Type": "application/json"}
 
     def __init__(self, command, log, environment):
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -67,9 +70,7 @@ class Server:
     def request(self, path, body=None):
         """The status and text of the answer. With a body it is a POST."""
         data = None if body is None else json.dumps(body, default=str).encode()
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self._port}{path}", data, {"Content-Type": "application/json"}
-        )
+        request = urllib.request.Request(f"http://127.0.0.1:{self._port}{path}", data, self.headers)
         try:
             answer = self._opener.open(request, timeout=_TIMEOUT)
         except urllib.error.HTTPError as error:

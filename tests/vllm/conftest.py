@@ -1,10 +1,8 @@
-from functools import cache
-
 import pytest
-import torch
 
-from tests.support.models import MODELS, build, tiny_config
-from tests.vllm.ranks import Ranks
+from tests.support.engine_checkpoints import tiny_folders
+from tests.support.engine_ranks import Ranks
+from tests.support.models import MODELS
 
 #: What vLLM needs changed before it builds a model on the CPU, with experts on both pipeline stages.
 _CHANGES = {
@@ -23,23 +21,11 @@ _MORE = {
 
 @pytest.fixture(scope="session")
 def ranks(tmp_path_factory):
-    ranks = Ranks(tmp_path_factory.mktemp("ranks") / "store")
+    ranks = Ranks("tests.vllm", tmp_path_factory.mktemp("ranks") / "store")
     yield ranks
     ranks.close()
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Gives the folder of a tiny model in bfloat16."""
-
-    @cache
-    def folder(name, seed=0, **changes):
-        if name in MODELS:
-            config = tiny_config(name, **_CHANGES.get(name, {}) | changes)
-        else:
-            config = tiny_config("bloom", model_type=name, **_MORE[name] | changes)
-        path = tmp_path_factory.mktemp(name)
-        build(config, seed).to(torch.bfloat16).save_pretrained(path)
-        return path
-
-    return folder
+    return tiny_folders(tmp_path_factory, _CHANGES, _MORE)

@@ -11,7 +11,7 @@ os.environ |= {
 }
 
 import torch
-from vllm import distributed
+from vllm import _cpu_ops, distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_loader
@@ -19,6 +19,9 @@ from vllm.model_executor.models import registry, utils
 from vllm.platforms.cpu import CpuPlatform
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from tests.support.engine_ranks import poisoned
+from tests.vllm.cpu import kernels
 
 _COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
@@ -29,6 +32,7 @@ class Engine:
     def __init__(self, rank, size, store):
         CpuPlatform.check_and_update_config = classmethod(lambda cls, config: None)
         CpuPlatform.get_device_communicator_cls = classmethod(lambda cls: _COMMUNICATOR)
+        _cpu_ops.cpu_prepack_moe_weight = kernels.cpu_prepack_moe_weight
         torch.accelerator.empty_cache = lambda: None
         # Only for speed: vLLM would start a process to inspect each architecture.
         registry._run_in_subprocess = lambda inspect: inspect()
@@ -51,7 +55,7 @@ class Engine:
         """The model before post-processing, and its loader."""
         with self.configured(model, *flags) as config:
             loader = get_model_loader(config.load_config)
-            with _poisoned():
+            with poisoned():
                 built = loader.create_model(config, config.model_config)
             loader.load_weights(built, config.model_config)
         return built, loader
@@ -65,13 +69,3 @@ class Engine:
             distributed.init_distributed_environment(self._size, self.rank, f"file://{self._store}", self.rank, "gloo")
         if not distributed.model_parallel_is_initialized():
             distributed.initialize_model_parallel(parallel.tensor_parallel_size, parallel.pipeline_parallel_size)
-
-
-@contextlib.contextmanager
-def _poisoned():
-    """Makes `torch.empty` give NaN, so that memory left unwritten compares equal only to the same."""
-    torch.use_deterministic_algorithms(True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)

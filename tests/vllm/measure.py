@@ -9,7 +9,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from tests.vllm.ranks import Ranks
+from tests.support.engine_ranks import Ranks
 
 
 def evict(folder):
@@ -27,7 +27,7 @@ def main():
     args, flags = parser.parse_known_args()
     runs = {"auto": [], "weightlib": []}
     with tempfile.TemporaryDirectory() as scratch:
-        ranks = Ranks(Path(scratch) / "store")
+        ranks = Ranks("tests.vllm", Path(scratch) / "store")
         for _ in range(args.repeats + 1):
             for load_format, results in runs.items():
                 if args.cold:

@@ -1,17 +1,22 @@
 """What the tests run inside each rank."""
 
+import importlib.util
 import json
+import os
 import resource
 import time
 from collections import defaultdict
 from unittest import mock
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.model_executor.model_loader import get_model, get_model_loader
-from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
 import weightlib as wl
 from tests.support.tiny import assert_same
+from weightlib.integrations.tracing.layout import strided_parts
+from weightlib.integrations.vllm import loader as plugin
+from weightlib.runtime import host
 
 
 def compare(engine, folder, *flags, extra=None, reference=None):
@@ -40,24 +45,73 @@ def download(engine, folder, *flags):
         get_model_loader(config.load_config).download_model(config.model_config)
 
 
-def compare_served(engine, folder, *flags, extra=None, reload_from=None, reference=None):
-    """The same through `get_model`, as a worker loads, and then through `reload_weights` if asked."""
-    with engine.configured(reference or reload_from or folder, *flags) as config:
+def compare_as_integrated(engine, *args):
+    with mock.patch("vllm.model_executor.utils._is_integrated_gpu", return_value=True):
+        return compare(engine, *args)
+
+
+def has(engine, module, name):
+    return hasattr(importlib.import_module(module), name)
+
+
+def local_ranks_seen(engine, folder, *flags):
+    seen, count = set(), host.local_ranks
+    with mock.patch("weightlib.runtime.reader.local_ranks", lambda: seen.add(count()) or count()):
+        load(engine, folder, *flags)
+    return seen
+
+
+def compare_served(engine, folder, *flags):
+    """The same through `get_model`, as a worker loads."""
+    with engine.configured(folder, *flags) as config:
         stock = get_model(vllm_config=config)
-    with engine.configured(folder, *flags, *_ours(extra)) as config:
-        ours = get_model(vllm_config=config)
-        if reload_from is not None:
-            reload_weights(config, ours, None, str(reload_from), True)
-    assert_same(_tensors(ours), _tensors(stock))
+    with engine.configured(folder, *flags, *_ours(None)) as config:
+        assert_same(_tensors(get_model(vllm_config=config)), _tensors(stock))
+
+
+def reloads(engine, folder, steps, *flags, extra=None, mode="layerwise"):
+    """Each step is a path to reload, and the checkpoint that must be served afterwards, if any must.
+
+    Returns for each the report or the error.
+    """
+    outcomes = []
+    with mock.patch.dict(os.environ, VLLM_RELOAD_MODE=mode):
+        with engine.configured(folder, *flags, *_ours(extra)) as config:
+            ours = get_model(vllm_config=config)
+        addresses = [parameter.data_ptr() for parameter in ours.parameters()]
+        for path, reference in steps:
+            with set_current_vllm_config(config), mock.patch.object(plugin, "logger") as logger:
+                try:
+                    _reload(config, ours, path and str(path))
+                    outcomes.append(logger.info.call_args.args[1])
+                except wl.WeightlibError as error:
+                    outcomes.append(error)
+            assert [parameter.data_ptr() for parameter in ours.parameters()] == addresses
+            if reference is not None:
+                with engine.configured(reference, *flags) as stock:
+                    assert_same(_tensors(ours), _tensors(get_model(vllm_config=stock)))
+    return outcomes
+
+
+def reloads_quantizing(engine, *args):
+    with mock.patch("vllm._custom_ops.scaled_fp8_quant", _quantize):
+        return reloads(engine, *args, "--quantization", "fp8_per_tensor")
+
+
+def _reload(config, model, path):
+    if importlib.util.find_spec("vllm.model_executor.model_loader.reload.inplace"):
+        from vllm.model_executor.model_loader.reload.inplace import reload_weights
+
+        return reload_weights(config, model, None, path, True)
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
+
+    configs = {name: getattr(config, name) for name in ("load_config", "model_config", "lora_config")}
+    return GPUModelRunner.reload_weights(mock.Mock(get_model=lambda: model, **configs), weights_path=path)
 
 
 def compare_quantizing(engine, folder, *flags):
     """With a stand-in for the one kernel that quantizing to FP8 calls."""
-
-    def quantize(weight, scale):
-        return (weight / scale).to(torch.float8_e4m3fn), scale
-
-    with mock.patch("vllm._custom_ops.scaled_fp8_quant", quantize):
+    with mock.patch("vllm._custom_ops.scaled_fp8_quant", _quantize):
         return compare(engine, folder, *flags, "--quantization", "fp8_per_tensor")
 
 
@@ -90,12 +144,17 @@ def timed(engine, folder, *flags):
     return seconds, loader.report.bytes_read if hasattr(loader, "report") else stored, fetched
 
 
+def _quantize(weight, scale):
+    return (weight / scale).to(torch.float8_e4m3fn), scale
+
+
 def _ours(extra):
     return "--load-format", "weightlib", "--model-loader-extra-config", json.dumps(extra or {}, default=str)
 
 
 def _tensors(model):
-    return dict(model.named_parameters()) | model.state_dict()
+    tensors = dict(model.named_parameters()) | model.state_dict()
+    return {f"{name}/{n}": part for name, tensor in tensors.items() for n, part in enumerate(strided_parts(tensor))}
 
 
 def _by_value(pairs):

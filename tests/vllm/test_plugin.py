@@ -1,32 +1,16 @@
 """Options, errors and the rest of vLLM's loader interface."""
 
 import json
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 import weightlib as wl
+from tests.support.engine_checkpoints import edited, saved_as_loaded, without
 from tests.support.samples import sample
-from tests.support.tiny import save
 
 TP = ("-tp", "2")
-
-
-def saved_as_loaded(folder, source, changes=None, **options):
-    """What `wl.load` gives, as a checkpoint for the stock loader."""
-    config = json.loads((source / "config.json").read_text()) | (changes or {})
-    config.pop("quantization_config", None)
-    return save(folder, {name: t.clone() for name, t in wl.load(source, **options).items()}, config)
-
-
-def edited(folder, source, edit):
-    shutil.copytree(source, folder)
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    return folder
 
 
 @pytest.mark.parametrize("adapter", ["lora-all-linear", "lora-dora", "lora-embed-head"])
@@ -68,7 +52,7 @@ def test_dequantizing_needs_the_override(ranks, tmp_path):
     with pytest.raises(wl.ConfigError, match="--hf-overrides"):
         ranks.run("load", sample("gptq-int4-sym"), *TP, extra={"dequantize": True})
     packed = sample("gptq-int4-descact")
-    plain = saved_as_loaded(tmp_path, packed, dequantize=True)
+    plain = saved_as_loaded(tmp_path, packed, dequantize=True, dtype=wl.open_checkpoint(packed).config.dtype)
     override = ("--hf-overrides", '{"quantization_config": null}')
     ranks.run("compare", packed, *TP, *override, extra={"dequantize": True}, reference=plain)
 
@@ -82,7 +66,7 @@ def test_dequantizing_needs_the_override(ranks, tmp_path):
     ],
 )
 def test_a_missing_tensor_is_an_error(ranks, tiny, tmp_path, family, missing, message):
-    folder = edited(tmp_path / "short", tiny(family), lambda tensors: tensors.pop(missing))
+    folder = without(tmp_path / "short", tiny(family), missing)
     with pytest.raises(wl.CheckpointError, match=message):
         ranks.run("load", folder, *TP)
     assert all(report.traced for report in ranks.run("load", folder, *TP, extra={"allow_unfilled": [".*"]}))
@@ -90,7 +74,7 @@ def test_a_missing_tensor_is_an_error(ranks, tiny, tmp_path, family, missing, me
 
 def test_a_missing_scale_is_an_error(ranks, tmp_path):
     missing = "model.layers.0.self_attn.k_proj.weight_scale"
-    folder = edited(tmp_path / "short", sample("ct-fp8-static"), lambda tensors: tensors.pop(missing))
+    folder = without(tmp_path / "short", sample("ct-fp8-static"), missing)
     with pytest.raises(wl.CheckpointError, match=r"qkv_proj\.weight_scale"):
         ranks.run("load", folder, *TP)
 
@@ -112,11 +96,49 @@ def test_a_worker_s_whole_load(ranks, tiny):
     ranks.run("compare_served", tiny("qwen2"), *TP)
 
 
-def test_reloading_merges_the_adapter_again(ranks, tmp_path):
-    lora = sample("lora-all-linear")
-    newer = edited(tmp_path / "newer", sample("base-llama"), lambda found: [t.neg_() for t in found.values()])
-    merged = saved_as_loaded(tmp_path / "merged", newer, lora=lora)
-    ranks.run("compare_served", sample("base-llama"), *TP, extra={"lora": lora}, reload_from=newer, reference=merged)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_what_is_computed_is_rounded_once_to_the_served_dtype(ranks, tmp_path, dtype):
+    base, lora, packed = sample("base-llama"), sample("lora-all-linear"), sample("gptq-int4-descact")
+    merged = saved_as_loaded(tmp_path / "merged", base, lora=lora, dtype=dtype)
+    reports = ranks.run("compare", base, *TP, "--dtype", dtype, extra={"lora": lora}, reference=merged)
+    plain = saved_as_loaded(tmp_path / "plain", packed, dequantize=True, dtype=dtype)
+    flags = ("--dtype", dtype, "--hf-overrides", '{"quantization_config": null}')
+    reports += ranks.run("compare", packed, *TP, *flags, extra={"dequantize": True}, reference=plain)
+    assert not any(report.fallbacks for report in reports)
+
+
+@pytest.mark.parametrize(("group", "flags"), [("tp", TP), ("world", TP), ("world", ("-pp", "2"))])
+@pytest.mark.parametrize("name", ["base-llama", "gptq-int4-sym"])
+def test_a_group_reads_each_byte_once(ranks, name, group, flags):
+    stored = sum(tensor.nbytes for tensor in wl.open_checkpoint(sample(name)).values())
+    reports = ranks.run("compare", sample(name), *flags, extra={"group": group})
+    assert 0.9 * stored < sum(report.bytes_read for report in reports) <= stored
+
+
+def test_ignored_tensors_are_not_offered(ranks, tiny, tmp_path):
+    folder = edited(tmp_path / "long", tiny("qwen3"), lambda tensors: tensors.update(stray=torch.ones(2)))
+    ranks.run("compare", folder, *TP, extra={"ignore": ["^stray"]}, reference=tiny("qwen3"))
+
+
+def test_the_engine_s_ranks_share_the_page_cache(ranks, tiny):
+    assert ranks.run("local_ranks_seen", tiny("qwen3"), *TP) == [{2}, {2}]
+
+
+def test_touching_pages_for_an_integrated_gpu_reads_nothing_more(ranks, tiny):
+    if not ranks.run("has", "vllm.model_executor.utils", "_is_integrated_gpu")[0]:
+        pytest.skip("this release does not touch pages")
+    usual, integrated = (ranks.run(how, tiny("qwen3_moe"), *TP) for how in ("compare", "compare_as_integrated"))
+    assert [(r.bytes_read, r.fallbacks) for r in integrated] == [(r.bytes_read, {}) for r in usual]
+
+
+def test_torchao_s_tensors_are_put_together(ranks, tiny, tmp_path):
+    from torchao.quantization import Float8WeightOnlyConfig
+    from transformers import AutoModelForCausalLM, TorchAoConfig
+
+    config = TorchAoConfig(Float8WeightOnlyConfig())
+    model = AutoModelForCausalLM.from_pretrained(tiny("qwen3"), quantization_config=config)
+    model.save_pretrained(tmp_path / "whole", max_shard_size="8KB")
+    assert not any(report.fallbacks for report in ranks.run("compare", tmp_path / "whole", *TP))
 
 
 def test_vllm_quantizes_while_loading(ranks):

@@ -29,6 +29,11 @@ class Team:
         """A block that succeeds on all ranks or raises on all. Blocks nest, and may make collective calls."""
         return self._channel.together()
 
+    def most(self, number: int) -> int:
+        """The largest of the ranks' numbers."""
+        with self.together():
+            return max(map(int, self._channel.gather_json("count", number)))
+
     def agree(
         self, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter], listing: Listing | None = None
     ) -> None:

@@ -43,6 +43,14 @@ class LoadGroup:
 
             self._team = cluster.Team(group, device)
 
+    @property
+    def is_alone(self) -> bool:
+        return self._team is None
+
+    def most(self, number: int) -> int:
+        """The largest of the ranks' numbers."""
+        return self._team.most(number) if self._team else number
+
     def together(self) -> AbstractContextManager[object]:
         """An error in the block, on any rank, is raised on all."""
         return self._team.together() if self._team else nullcontext()

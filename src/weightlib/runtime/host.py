@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 #: Set by torchrun, Open MPI and MPICH.
@@ -10,9 +11,26 @@ _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_
 _MEMBERSHIP = "/proc/self/cgroup"
 _CGROUPS = "/sys/fs/cgroup"
 
+#: What the engines that are loading have said of their ranks on this host.
+_stated_ranks: list[int] = []
+
+
+@contextmanager
+def sharing_host(ranks: int) -> Iterator[None]:
+    """For an engine that starts its ranks itself, and so sets no launcher's variable."""
+    _stated_ranks.append(ranks)
+    try:
+        yield
+    finally:
+        _stated_ranks.remove(ranks)
+
 
 def local_ranks() -> int:
-    """How many ranks the launcher has started on this host."""
+    """How many ranks the launcher or an engine has started on this host."""
+    return max([_launched_ranks(), *_stated_ranks])
+
+
+def _launched_ranks() -> int:
     for variable in _LOCAL_SIZE_VARIABLES:
         value = os.environ.get(variable, "")
         if value.isdecimal():

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from weightlib.lazy.tensor import Shape
 from weightlib.lazy.views import row_major
+from weightlib.loading.destination import is_plain
 
 
 class Layout(NamedTuple):
@@ -59,28 +60,24 @@ def span_of(layout: Layout) -> tuple[int, int]:
 
 
 @cache
-def is_plain(kind: type[torch.Tensor]) -> bool:
+def holds_memory(kind: type[torch.Tensor]) -> bool:
     """Whether tensors of this class hold their own memory, rather than wrap other tensors."""
     return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
 
 
-def is_strided(tensor: torch.Tensor) -> bool:
-    return is_plain(type(tensor)) and tensor.layout == torch.strided and not tensor.is_nested
-
-
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the tensor is ordinary strided memory."""
-    return is_strided(tensor) and not tensor.is_meta
+    return is_plain(tensor) and not tensor.is_meta
 
 
 def storage_key(tensor: torch.Tensor) -> int:
     """Equal for views of one storage, on the meta device too. 0 for a tensor without a storage of its own."""
-    return tensor.untyped_storage()._cdata if is_strided(tensor) else 0
+    return tensor.untyped_storage()._cdata if is_plain(tensor) else 0
 
 
 def strided_parts(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The tensor itself, or those that it wraps."""
-    if is_strided(tensor):
+    if is_plain(tensor):
         yield tensor
     elif is_traceable_wrapper_subclass(tensor):
         for name in tensor.__tensor_flatten__()[0]:

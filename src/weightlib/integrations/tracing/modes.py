@@ -13,7 +13,8 @@ import torch
 from torch._C import DisableTorchFunction, _DisableTorchDispatch, _len_torch_dispatch_stack
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from weightlib.integrations.tracing.layout import Layout, is_plain
+from weightlib.integrations.tracing.following import InheritedMode, following_threads
+from weightlib.integrations.tracing.layout import Layout, holds_memory
 from weightlib.integrations.tracing.placeholder import (
     RAW_ACCESS,
     Placeholder,
@@ -21,7 +22,6 @@ from weightlib.integrations.tracing.placeholder import (
     other_memory,
     placeholders_for,
 )
-from weightlib.integrations.tracing.threads import InheritedMode, following_threads
 
 if TYPE_CHECKING:
     from weightlib.integrations.tracing.tracer import Tracer
@@ -63,7 +63,7 @@ class _Operators(TorchDispatchMode):
             # In inference mode `narrow`, `reshape` and `to` arrive whole, not as views and copies.
             with self.pushed():
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
-        if Placeholder not in types and not all(map(is_plain, types)):
+        if Placeholder not in types and not all(map(holds_memory, types)):
             return NotImplemented  # A subclass such as torchao's passes the call on to the tensors inside it.
         return self._tracer.dispatch(func, args, kwargs or {})
 
@@ -101,7 +101,7 @@ def _view(tracer: "Tracer", func: Any, args: tuple[Any, ...], kwargs: dict[str, 
             if type(tensor) is Placeholder:
                 views = (_cached_views if are_numbers else _views)(tensor.place, func, rest, **kwargs)
                 return placeholders_for(views, tensor.backing)
-            if is_plain(tensor.__class__):
+            if holds_memory(tensor.__class__):
                 with _DisableTorchDispatch():
                     return func(*args, **kwargs)
     return func(*args, **kwargs)

@@ -25,7 +25,7 @@ class Axis(NamedTuple):
     size: int
 
 
-class Window(NamedTuple):
+class CopyWindow(NamedTuple):
     """The elements that a copy takes from its source's storage, and where they go."""
 
     offset: int
@@ -33,11 +33,11 @@ class Window(NamedTuple):
     axes: tuple[Axis, ...]
 
     @classmethod
-    def between(cls, source: Layout, target_strides: Shape) -> "Window":
+    def between(cls, source: Layout, target_strides: Shape) -> "CopyWindow":
         return cls(source.offset, _joined(list(map(Axis, source.strides, target_strides, source.shape))))
 
 
-class Piece(NamedTuple):
+class CopyPiece(NamedTuple):
     """A part of a copy: the indices that it takes, and where they go, counting from the target's first element."""
 
     shape: Shape
@@ -52,7 +52,7 @@ class _Placed(NamedTuple):
     target_stride: int
 
 
-def through(window: Window, relayout: Window) -> Window | None:
+def through(window: CopyWindow, relayout: CopyWindow) -> CopyWindow | None:
     """`window` is on the dense storage that `relayout` fills. Gives the same elements in its source."""
     digits = sorted(relayout.axes, key=lambda axis: axis.target_stride, reverse=True)
     located = _locate(window, tuple([digit.size for digit in digits]))
@@ -62,10 +62,10 @@ def through(window: Window, relayout: Window) -> Window | None:
     for digit, (start, inside) in zip(digits, located, strict=True):
         offset += start * digit.source_stride
         axes += [axis._replace(source_stride=axis.source_stride * digit.source_stride) for axis in inside]
-    return Window(offset, _joined(axes))
+    return CopyWindow(offset, _joined(axes))
 
 
-def pieces_of(window: Window, shape: Shape) -> list[Piece] | None:
+def pieces_of(window: CopyWindow, shape: Shape) -> list[CopyPiece] | None:
     """`window` is on a tensor of `shape`, laid out row-major."""
     located = _locate(window, shape)
     if located is None:
@@ -74,7 +74,7 @@ def pieces_of(window: Window, shape: Shape) -> list[Piece] | None:
     if prod(map(len, choices)) > _MOST_PIECES:
         return None
     return [
-        Piece(
+        CopyPiece(
             tuple(placed.run.size for placed in chosen),
             tuple(placed.run for placed in chosen),
             sum(placed.target_offset for placed in chosen),
@@ -99,7 +99,7 @@ def _runs(start: int, axes: list[Axis], target_offset: int = 0) -> list[_Placed]
     return [run for n in range(repeat) for run in _runs(start + n * step, inner, target_offset + n * jump)]
 
 
-def _locate(window: Window, shape: Shape) -> list[tuple[int, list[Axis]]] | None:
+def _locate(window: CopyWindow, shape: Shape) -> list[tuple[int, list[Axis]]] | None:
     """For each axis of a row-major `shape`: the window's first index, and its axes that step along it."""
     units = row_major(shape)
     inside: list[list[Axis]] = [[] for _ in shape]

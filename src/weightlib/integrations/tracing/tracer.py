@@ -9,7 +9,7 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
-from weightlib.integrations.tracing.layout import Layout, contiguous, is_strided
+from weightlib.integrations.tracing.layout import Layout, contiguous
 from weightlib.integrations.tracing.modes import unobserved, watching
 from weightlib.integrations.tracing.placeholder import (
     Backing,
@@ -22,8 +22,8 @@ from weightlib.integrations.tracing.placeholder import (
 )
 from weightlib.integrations.tracing.unread import Cloned, Summed, Unread, planned_copy, read
 from weightlib.integrations.tracing.writes import Writes
+from weightlib.loading.destination import is_plain
 from weightlib.planner.outputs import Output
-from weightlib.runtime.executor import Executor
 
 aten = torch.ops.aten
 
@@ -46,14 +46,13 @@ _CPU = torch.device("cpu")
 class Tracer:
     """One load. Copies from placeholders become writes; any other use of one reads it, there and then."""
 
-    def __init__(self, writes: Writes, executor: Executor) -> None:
+    def __init__(self, writes: Writes) -> None:
         self.writes = writes
         #: The stored tensors that a traced copy took from.
         self.traced: set[str] = set()
         #: The stored tensors that had to be real, each with the operator that needed it.
         self.fallbacks: dict[str, str] = {}
-        self._executor = executor
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def placeholder(self, item: Output) -> Placeholder:
         place = contiguous(item.shape, item.value.dtype)
@@ -64,24 +63,24 @@ class Tracer:
 
     def finish(self) -> None:
         """Do the waiting writes. Later ones no longer wait."""
-        with self._lock, unobserved():
+        with self.lock, unobserved():
             self.writes.finish()
 
     def real(self, tensor: Placeholder, reason: str) -> torch.Tensor:
         """The tensor that a placeholder stands for."""
         backing = tensor.backing
-        with self._lock, unobserved():
+        with self.lock, unobserved():
             if backing.real is None:
                 self.fallbacks.setdefault(backing.name, reason)
-                backing.real = read(backing.unread, backing.device, self._executor)
+                backing.real = read(backing.unread, backing.device, self.writes.executor)
             return tensor.place.on(backing.real)
 
     def expose(self, tensor: torch.Tensor) -> None:
-        with self._lock, unobserved():
+        with self.lock, unobserved():
             self.writes.expose(tensor)
 
     def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._lock, torch._C.DisableTorchFunction():
+        with self.lock, torch._C.DisableTorchFunction():
             operator = func.overloadpacket
             if operator is aten.copy_ and isinstance(args[1], Placeholder) and self.copy(args[0], args[1]):
                 return args[0]
@@ -97,12 +96,12 @@ class Tracer:
 
     def copy(self, target: torch.Tensor, source: Placeholder) -> bool:
         """Take over `target.copy_(source)`, if it can be done exactly without reading the rest."""
-        if not is_strided(target) or target.is_conj() or target.is_neg():
+        if not is_plain(target) or target.is_conj() or target.is_neg():
             return False
         backing, view, place = source.backing, source.place, Layout.of(target)
         if view.shape != place.shape:
             view = Layout.of(source.meta.expand(place.shape))
-        with self._lock:
+        with self.lock:
             if target.is_meta or 0 in place.shape:
                 self.writes.note(target)
                 return True
@@ -168,7 +167,7 @@ class Tracer:
                 self.writes.expose(tensor)
             self.writes.settle(tensor)
         written = [args[n] if n < len(args) else kwargs.get(name) for n, name in _written_arguments(func)]
-        if not all(map(self.writes.note, tensors_in(tuple(written), {}))):
+        if torch.Tag.inplace_view not in func.tags and not all(map(self.writes.note, tensors_in(tuple(written), {}))):
             return written[0] if func._schema.returns else None
         return func(*args, **kwargs)
 

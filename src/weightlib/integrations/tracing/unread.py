@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from weightlib.integrations.tracing.layout import Layout
-from weightlib.integrations.tracing.strides import Piece, Window, pieces_of, through
+from weightlib.integrations.tracing.strides import CopyPiece, CopyWindow, pieces_of, through
 from weightlib.lazy.geometry import elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.storage import StoredTensor
@@ -39,7 +39,7 @@ Unread = Lazy | Cloned | Summed
 class _Route(NamedTuple):
     """How a lazy tensor's elements reach a target."""
 
-    pieces: list[Piece]
+    pieces: list[CopyPiece]
     #: What they are cast to on the way, in order.
     casts: list[torch.dtype]
     #: The type that they are written as, which may differ from the target's in name only.
@@ -80,9 +80,9 @@ def _route(
     target_dtype: torch.dtype,
 ) -> _Route | None:
     """Follows a copy back from its target, through each clone, to a lazy tensor of this shape and dtype."""
-    window: Window | None = Window.between(view, target_strides)
+    window: CopyWindow | None = CopyWindow.between(view, target_strides)
     for source, result in clones:
-        window = window and through(window, Window.between(source, result.strides))
+        window = window and through(window, CopyWindow.between(source, result.strides))
     seen_as = [view.dtype, *(source.dtype for source, _ in clones)]
     held_as = [*(result.dtype for _, result in clones), dtype]
     dtypes = [target_dtype]
@@ -98,7 +98,7 @@ def _route(
     return None if pieces is None else _Route(pieces, dtypes[1:], dtypes[-1])
 
 
-def _part(value: Lazy, piece: Piece) -> Lazy:
+def _part(value: Lazy, piece: CopyPiece) -> Lazy:
     if len(value.patches) == 1:
         source, runs, axes, corner = value.patches[0]
         if isinstance(source, StoredTensor) and (runs, axes, corner) == covering(value.shape):

@@ -11,6 +11,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from weightlib.integrations.tracing.layout import Layout, span_of, storage_key, strided_parts
+from weightlib.lazy.sources import sources
+from weightlib.lazy.storage import Storage
 from weightlib.runtime.devices import on_callers_streams
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.tasks import Fill
@@ -38,6 +40,8 @@ class _Memory:
         self._identity = StorageWeakRef(storage)
         self.written: set[Layout] = set()
         self.may_wait = True
+        #: Whether a write to it has begun.
+        self.has_changed = False
 
 
 class Writes:
@@ -55,8 +59,11 @@ class Writes:
         *,
         in_temporaries: bool = False,
     ) -> None:
-        self._executor, self._background, self._in_temporaries = executor, background, in_temporaries
-        self._memories = {storage_key(p): _Memory(p.untyped_storage()) for t in tensors for p in strided_parts(t)}
+        #: For what cannot wait.
+        self.executor = executor
+        self._background, self._in_temporaries = background, in_temporaries
+        self._memories: dict[int, _Memory] = {}
+        self.start_counting(tensors)
         self._temporaries: dict[int, _Memory] = {}
         #: By storage: disjoint, in order.
         self._waiting: dict[int, list[_Waiting]] = defaultdict(list)
@@ -65,6 +72,9 @@ class Writes:
         self._count = self._nbytes = 0
         self._pool = Background(1, "weightlib-traced")
         self._may_wait = True
+
+    def start_counting(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._memories |= {storage_key(p): _Memory(p.untyped_storage()) for t in tensors for p in strided_parts(t)}
 
     def adopt(self, tensor: torch.Tensor) -> None:
         """The engine has just made this tensor."""
@@ -78,7 +88,8 @@ class Writes:
         if memory is not None:
             memory.written.add(place)
         if memory is None or not (memory.may_wait and self._may_wait):
-            self._executor.fill(fills)
+            self._begin(key)
+            self.executor.fill(fills)
             return
         waiting, (start, stop) = self._waiting[key], span_of(place)
         overlap = _overlapping(waiting, start, stop)
@@ -97,6 +108,7 @@ class Writes:
         """Count `target` as written. Returns whether the write is to take place."""
         if memory := self._memories.get(storage_key(target)):
             memory.written.add(Layout.of(target))
+            memory.has_changed = True
         return True
 
     def settle(self, tensor: torch.Tensor) -> None:
@@ -109,7 +121,9 @@ class Writes:
         due, waiting[overlap] = waiting[overlap], []
         if running and (due or running[_overlapping(running, *span)]):
             self._await_batch()
-        _run(_in_waves(due), self._executor)
+        if due:
+            self._begin(key)
+            _run(_in_waves(due), self.executor)
 
     def expose(self, tensor: torch.Tensor) -> None:
         """The tensor's memory can now be reached unseen, so no write to it may wait any more."""
@@ -118,7 +132,14 @@ class Writes:
             memory.may_wait = False
             if key in self._running:
                 self._await_batch()
-            _run(_in_waves(self._waiting.pop(key, [])), self._executor)
+            if due := self._waiting.pop(key, None):
+                self._begin(key)
+                _run(_in_waves(due), self.executor)
+
+    def waiting_files(self) -> list[Storage]:
+        fills = (fill for waiting in self._waiting.values() for wave in _in_waves(waiting) for fill in wave)
+        places = {id(tensor.storage): tensor.storage for value, _ in fills for tensor in sources(value)}
+        return [file for file in places.values() if isinstance(file, Storage)]
 
     def take_waiting(self) -> list[list[Fill]]:
         """The writes that still wait, for the caller to do, one wave after another."""
@@ -128,13 +149,14 @@ class Writes:
     def finish(self) -> None:
         """Do every waiting write, and each later one at once."""
         self._may_wait = False
-        _run(self.take_waiting(), self._executor)
+        _run(self.take_waiting(), self.executor)
 
     def close(self) -> None:
         """Drop what waits, and leave nothing running."""
         self._may_wait = False
-        self._take()
+        self._waiting.clear()
         self._pool.shutdown()
+        self._batch, self._running = None, {}
 
     def bytes_written(self, tensor: torch.Tensor) -> int | None:
         """Never too low. `None` for memory that is not watched, such as a parameter made since."""
@@ -145,9 +167,20 @@ class Writes:
         spans = ((place, *span_of(place)) for place in memory.written)
         return sum(place.nbytes for place, first, last in spans if first < stop and start < last)
 
+    def has_changed(self, tensor: torch.Tensor) -> bool:
+        memories = (self._memories.get(storage_key(part)) for part in strided_parts(tensor))
+        return any(memory is not None and memory.has_changed for memory in memories)
+
+    def _begin(self, key: int) -> None:
+        if memory := self._memories.get(key):
+            memory.has_changed = True
+
     def _take(self) -> dict[int, list[_Waiting]]:
         taken, self._waiting = self._waiting, defaultdict(list)
         self._count = self._nbytes = 0
+        for key, waiting in taken.items():
+            if waiting:
+                self._begin(key)
         return taken
 
     def _start_batch(self, executor: Executor) -> None:
