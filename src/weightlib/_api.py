@@ -24,9 +24,10 @@ from weightlib.loading.result import LoadStats, Weights
 from weightlib.lora.option import Adapter
 from weightlib.lora.variant import LoraWeight
 from weightlib.options import LoadConfig
+from weightlib.output_layout import OutputLayout
 from weightlib.planner.outputs import PackedModule
 from weightlib.planner.share import Share
-from weightlib.weights.atomic import AtomicWeight
+from weightlib.weights.atomic import AtomicWeight, MMAtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import CompositeWeight, WeightModule
 from weightlib.weights.quant import QuantConfig, QuantWeight
@@ -48,7 +49,9 @@ __all__ = [
     "LoraFactors",
     "LoraShare",
     "LoraWeight",
+    "MMAtomicWeight",
     "ModelConfig",
+    "OutputLayout",
     "PackedModule",
     "Plan",
     "QuantConfig",

@@ -42,7 +42,7 @@ class FillOptions(_Changeable, total=False):
     bias_on_rank0: bool
     vision: bool
     draft: bool
-    layout: Literal["checkpoint", "fused"]
+    layout: Literal["checkpoint", "fused"] | str
     dtype: torch.dtype | str | None
     device: torch.device | str | int
     dequantize: bool

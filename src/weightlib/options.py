@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -16,6 +17,7 @@ from pydantic import (
 )
 
 from weightlib.errors import ConfigError, did_you_mean
+from weightlib.output_layout import BUILT_IN_LAYOUTS, find_layout
 from weightlib.ranks import options_from_env, options_from_mesh
 from weightlib.splits import Mesh, Part
 
@@ -65,6 +67,12 @@ def _to_patterns(value: object) -> object:
         except (re.error, TypeError) as error:
             raise ValueError(f"{text!r} does not belong in a list of regular expressions: {error}") from None
     return texts
+
+
+def _known_layout(name: str) -> str:
+    if name not in BUILT_IN_LAYOUTS:
+        find_layout(name)
+    return name
 
 
 def _not_a_bool(value: object) -> object:
@@ -126,8 +134,8 @@ class LoadConfig(BaseModel):
     bias_on_rank0: bool = Field(False, description="Give zeros for a row-parallel bias on all ranks but the first")
     vision: bool = Field(True, description="Load a multimodal model's vision tower, whole, on the first stage")
     draft: bool = Field(False, description="Also load the speculative (MTP) layers, on the last stage")
-    layout: Literal["checkpoint", "fused"] = Field(
-        "checkpoint", description="Stored names and axis order, or one fused vocabulary for every family"
+    layout: Annotated[str, AfterValidator(_known_layout)] = Field(
+        "checkpoint", description="checkpoint: stored names and axis order; fused: one vocabulary; or a plugin's"
     )
     dtype: _DType = Field(None, description="Cast ordinary float weights; default: keep what is stored")
     device: _Device = Field("cpu", validate_default=True, description="Any torch device")
@@ -210,7 +218,7 @@ def resolve_options(config: LoadConfig | None, options: Mapping[str, Any]) -> Lo
 def mesh_of(config: LoadConfig) -> Mesh:
     parts = config._parts()
     parts["vocab_tp"] = parts["tp"] if config.split_vocab else Part()
-    return Mesh(parts, pad=config.pad, vocab_multiple=_FUSED_VOCAB_MULTIPLE if config.layout == "fused" else 1)
+    return Mesh(parts, pad=config.pad, vocab_multiple=1 if config.layout == "checkpoint" else _FUSED_VOCAB_MULTIPLE)
 
 
 def cuts_anything(config: LoadConfig) -> bool:

@@ -156,5 +156,7 @@ def test_a_single_declaration_never_skips_its_adapter(llama):
     with pytest.raises(wl.ConfigError, match="lora="):
         wl.WeightModule.create(plain, in_memory(GOOD))
     pieces = wl.AtomicWeight("q", [wl.CkptWeightInfo(f"{Q}.weight", torch.cat)])
-    with pytest.raises(wl.AdapterError, match="merge_fun"):
-        pieces.load(llama.folder, load_config=wl.LoadConfig(lora=in_memory(GOOD)))
+    merging = wl.LoadConfig(lora=in_memory(GOOD))
+    merged = pieces.load(llama.folder, load_config=merging)["q"]
+    assert merged.equal(plain.load(llama.folder, load_config=merging)["q"])
+    assert not merged.equal(plain.load(llama.folder)["q"])

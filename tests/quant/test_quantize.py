@@ -10,7 +10,7 @@ from tests.quant.samples import parts_of
 from tests.support import tiny
 from tests.support.models import save_tiny
 from tests.support.samples import sample
-from weightlib.quant.quantize import quantization_config
+from weightlib.quant.quantize import RoundToNearest
 
 CONFIG = tiny.llama_config(hidden_size=128, intermediate_size=512, head_dim=128, num_hidden_layers=1)
 DOWN = "model.layers.0.mlp.down_proj"
@@ -65,7 +65,7 @@ def test_partial_last_blocks():
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_transformers_reads_the_saved_result(scheme, tmp_path):
     weights = wl.load(checkpoint(tiny.llama_tensors(CONFIG), CONFIG), quantize=scheme)
-    config = CONFIG | {"quantization_config": quantization_config(scheme, ["lm_head"])}
+    config = CONFIG | {"quantization_config": RoundToNearest.config(scheme, ["lm_head"])}
     model = AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path / "packed", dict(weights), config))
     plain = tiny.save(tmp_path / "plain", dict(wl.load(tmp_path / "packed", dequantize=True, dtype="float32")), CONFIG)
     tokens = torch.arange(6)[None]
@@ -128,9 +128,10 @@ def test_a_value_that_is_not_finite_is_refused(scheme, value):
         wl.load(checkpoint(tensors, CONFIG), quantize=scheme)
 
 
-def test_a_declared_weight_is_quantized_unless_it_is_opaque():
+def test_a_declared_weight_is_quantized_with_or_without_a_callable():
     tensors, options = {"a.weight": torch.randn(4, 8)}, wl.LoadConfig(quantize="fp8_channel")
     stored = [wl.CkptWeightInfo("a.weight")]
-    assert sorted(wl.AtomicWeight("b", stored).load(tensors, load_config=options)) == ["b.weight", "b.weight_scale"]
-    with pytest.raises(wl.QuantError, match="quantizable=False"):
-        wl.AtomicWeight("b", stored, torch.cat).load(tensors, load_config=options)
+    plain = wl.AtomicWeight("b", stored).load(tensors, load_config=options)
+    called = wl.AtomicWeight("b", stored, torch.cat).load(tensors, load_config=options)
+    assert sorted(plain) == sorted(called) == ["b.weight", "b.weight_scale"]
+    assert all(called[name].view(torch.uint8).equal(plain[name].view(torch.uint8)) for name in plain)

@@ -14,6 +14,7 @@ from weightlib import __version__
 from weightlib.cli.commands import COMMANDS, MODEL_FLAGS, Command, Log
 from weightlib.errors import ConfigError, Problems, did_you_mean
 from weightlib.options import LoadConfig
+from weightlib.output_layout import BUILT_IN_LAYOUTS
 from weightlib.tools.settings import merged, parse_value, read_settings
 
 _EXIT_CODES = "exit codes: 0 done; 1 a check failed; 2 bad input; 3 reading or writing failed; 130 interrupted"
@@ -106,6 +107,8 @@ def _add_flags(group: argparse._ActionsContainer, fields: Mapping[str, FieldInfo
             details = {"action": argparse.BooleanOptionalAction}
         elif get_origin(field.annotation) is Literal:
             details["metavar"] = "|".join(get_args(field.annotation))
+        elif key == "layout":
+            details["metavar"] = "|".join(BUILT_IN_LAYOUTS)
         elif key == "ignore":
             details = {"action": "append", "metavar": "PATTERN"}
         elif key == "lora":

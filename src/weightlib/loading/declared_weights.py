@@ -20,8 +20,9 @@ from weightlib.weights.module import PostProcess, WeightModule
 
 
 def declared_options(config: LoadConfig | None, device: torch.device | str | None) -> LoadConfig:
-    """A declaration names and fuses its own outputs, whatever the layout option says."""
-    return resolve_options(config, {"layout": "fused"} | ({} if device is None else {"device": device}))
+    """A declaration names and fuses its own outputs, so it has no checkpoint layout."""
+    options = resolve_options(config, {} if device is None else {"device": device})
+    return options.replace(layout="fused") if options.layout == "checkpoint" else options
 
 
 def checked_layer(layer: object) -> int | None:

@@ -14,7 +14,10 @@ from weightlib.runtime.executor import Executor
 
 @dataclass(frozen=True)
 class LoraFactors:
-    """Adds `scale * b @ a` to the `rows` of this rank's [out, in] weight. Stacked experts lead each tensor."""
+    """Adds `scale * b @ a` to the `rows` of this rank's [out, in] weight. Stacked experts lead each tensor.
+
+    Where a declaration's `lora_` functions make the factors, they are as those return them.
+    """
 
     a: torch.Tensor
     b: torch.Tensor
@@ -56,6 +59,8 @@ class LoraShare(Mapping[str, Mapping[str, LoraFactors]]):
 
 def load_share(plan: UnmergedPlan, executor: Executor) -> LoraShare:
     options = plan.replaced.config
+    for check in plan.identity_checks:
+        check.run(executor)
     values = [value.to(options.dtype or value.dtype) for pair in plan.factors for value in pair.values]
     tensors = iter(executor.tensors(values, options.device))
     modules: dict[str, dict[str, LoraFactors]] = {}
@@ -64,4 +69,7 @@ def load_share(plan: UnmergedPlan, executor: Executor) -> LoraShare:
         if not a.is_meta:
             check_finite(pair.target.origin, *own)
         modules.setdefault(pair.module, {})[pair.segment] = LoraFactors(a, b, pair.scale, pair.rows, *bias)
+    for made in plan.callable_factors:
+        a, b = executor.tensors(list(made.run(executor)), options.device)
+        modules[made.module] = {"": LoraFactors(a, b, made.scale, slice(None))}
     return LoraShare(modules, load_new(plan.replaced, executor).tensors, plan.replaced.share.vocab)

@@ -84,7 +84,8 @@ def _run_callables(new: NewTensors, plan: RankPlan, executor: Executor) -> None:
     # Ranks differ in these weights, so they cannot share the reading of them.
     alone = lone_executor(plan.config)
     for output in plan.run_callables(alone):
-        new.tensors[output.name] = alone.tensors([output.value], plan.config.device)[0]
+        new.tensors[output.name] = allocate(output.shape, output.dtype, plan.config.device)
+        alone.fill([output.fill(new.tensors[output.name])])
         new.outputs[output.name] = output.without_source()
     executor.bytes_read += alone.bytes_read
 

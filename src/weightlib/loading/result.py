@@ -17,6 +17,7 @@ from weightlib.loading.group import LoadGroup
 from weightlib.loading.reload import Stream, reload
 from weightlib.loading.resident import Resident
 from weightlib.options import LoadConfig
+from weightlib.planner.hooks import REPACKED
 from weightlib.planner.outputs import PackedModule
 from weightlib.planner.share import Share
 
@@ -69,7 +70,7 @@ class Weights(Mapping[str, torch.Tensor]):
         outputs = [self._outputs[name] for name in self._by_module.get(module, ())]
         if not outputs:
             raise UnknownNameError(f"{module} is not among this rank's modules{did_you_mean(module, self._by_module)}")
-        if self._resident.post_process is not None:
+        if self._resident.post_process is not None or any(o.component == REPACKED for o in outputs):
             raise QuantError(f"{module} went through post_process, so its layout is unknown: load without the hook")
         tensors = {o.component: self[o.name].mT if o.transposed else self[o.name] for o in outputs}
         packed = outputs[0].packed

@@ -5,61 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-import torch
-
-from weightlib.errors import CheckpointError, DeclarationError, Problems
+from weightlib.errors import CheckpointError, Problems
 from weightlib.lazy.sources import by_leading_index, sources
 from weightlib.lazy.tensor import Lazy, Patch
 from weightlib.loading.base import Base
 from weightlib.loading.destination import WHOLE, Region
 from weightlib.loading.incoming_names import Spellings
+from weightlib.loading.rebuild import AFRESH, Rebuild, converts, outputs_by_maker, plan_rebuilds
 from weightlib.loading.resident import Resident
-from weightlib.planner.callables import CallableWeight
 from weightlib.planner.outputs import Output, PackedModule
 from weightlib.planner.rank_plan import RankPlan
-from weightlib.runtime.devices import wait_for
-from weightlib.runtime.executor import Executor
-from weightlib.weights.contents import is_ordinary_float
 from weightlib.weights.stored import all_equal
-
-_AFRESH = "Load it afresh instead"
-
-
-class Rebuild(NamedTuple):
-    """A module that functions need whole, so that it is made afresh and then copied into place."""
-
-    module: str
-    outputs: Sequence[Output]
-    callables: Sequence[CallableWeight]
-
-    def run(self, values: Sequence[Lazy], resident: Resident, executor: Executor) -> None:
-        remaining, device = iter(values), resident.options.device
-        outputs = [output._replace(source=next(remaining), expert=None) for output in self.outputs]
-        for weight in self.callables:
-            output = weight.run([next(remaining) for _ in weight.values], executor)
-            outputs.append(output._replace(source=output.source.to(resident.outputs[output.name].dtype)))
-        made = executor.tensors([output.value for output in outputs], device)
-        fresh: Mapping[str, torch.Tensor] = {o.name: t.view(o.shape) for o, t in zip(outputs, made, strict=True)}
-        if resident.post_process is not None:
-            fresh = self._repacked(resident.post_process(self.module, dict(fresh)), resident)
-        destination = resident.destination
-        for name, tensor in fresh.items():
-            old = destination.tensors.get(name)
-            if old is None or (old.shape, old.dtype) != (tensor.shape, tensor.dtype):
-                raise DeclarationError(
-                    f"{name} now has another name, shape or dtype than when it was loaded. {_AFRESH}"
-                )
-            destination.mark(name)
-            with torch.inference_mode():
-                old.copy_(tensor)
-        wait_for(device)
-
-    def _repacked(self, returned: object, resident: Resident) -> Mapping[str, torch.Tensor]:
-        if not isinstance(returned, Mapping) or returned.keys() != resident.repacked[self.module]:
-            raise DeclarationError(
-                f"post_process gives other names for {self.module} than when it was loaded. {_AFRESH}"
-            )
-        return returned
 
 
 class PlannedWrite(NamedTuple):
@@ -84,18 +40,12 @@ class WritePlan:
         #: Under the resident names.
         self.outputs = outputs
         self.writes = [PlannedWrite((), WHOLE, [check]) for check in (*plan.checks, *_tie_checks(outputs, shared))]
-        rebuilt: dict[str, tuple[list[Output], list[CallableWeight]]] = defaultdict(lambda: ([], []))
         for name, output in outputs.items():
-            if resident.post_process is not None and name in resident.outputs:
-                rebuilt[resident.outputs[name].module][0].append(output)
-            elif name not in shared:
+            if name not in shared and (resident.post_process is None or name not in resident.outputs):
                 self.writes += _patch_writes(output)
-        for weight in plan.callables:
-            rebuilt[resident.outputs[weight.name].module][1].append(weight)
-        for module, (plain, callables) in rebuilt.items():
-            names = resident.repacked[module] if resident.post_process else [weight.name for weight in callables]
-            values = [*(output.value for output in plain), *(value for w in callables for value in w.values)]
-            self.writes.append(PlannedWrite(list(names), WHOLE, values, Rebuild(module, plain, callables)))
+        for rebuild in plan_rebuilds(resident, plan, outputs):
+            values = [*(o.value for o in rebuild.outputs), *(value for w in rebuild.callables for value in w.values)]
+            self.writes.append(PlannedWrite(rebuild.names, WHOLE, values, rebuild))
 
     @cached_property
     def adapted(self) -> dict[str, set[Region]]:
@@ -168,11 +118,12 @@ def _matched(resident: Resident, plan: RankPlan) -> tuple[dict[str, Output], dic
     """The new outputs under the resident names and in the resident dtypes, and which must share memory."""
     rename = resident.options.layout == "checkpoint" and plan.root != resident.root
     available = {**plan.outputs, **{name: plan.outputs[other] for name, other in plan.ties.aliases.items()}}
-    made_by_callables = {weight.name for weight in plan.callables}
+    made = outputs_by_maker(resident, plan)
+    made_by_callables = {old.name for own in made.values() for old in own}
     problems = Problems()
     old_heads, new_heads = ((share.heads, share.kv_heads) for share in (resident.share, plan.share))
     if old_heads != new_heads and all(old_heads + new_heads):
-        problems.add(CheckpointError(f"the new source's config divides attention into other heads. {_AFRESH}"))
+        problems.add(CheckpointError(f"the new source's config divides attention into other heads. {AFRESH}"))
     matched: dict[str, Output] = {}
     used = set(plan.ties.aliases)
     for name, old in resident.outputs.items():
@@ -182,13 +133,13 @@ def _matched(resident: Resident, plan: RankPlan) -> tuple[dict[str, Output], dic
         if name in made_by_callables:
             continue
         if new is None:
-            problems.add(CheckpointError(f"{name} is loaded, but the new source gives no such tensor. {_AFRESH}"))
-        elif new.shape != old.shape or _layout(new) != _layout(old) or not _converts(new, old):
-            problems.add(CheckpointError(f"{name} is loaded as {_form(old)}, but would now be {_form(new)}. {_AFRESH}"))
+            problems.add(CheckpointError(f"{name} is loaded, but the new source gives no such tensor. {AFRESH}"))
+        elif new.shape != old.shape or _layout(new) != _layout(old) or not converts(new, old):
+            problems.add(CheckpointError(f"{name} is loaded as {_form(old)}, but would now be {_form(new)}. {AFRESH}"))
         else:
             matched[name] = new._replace(name=name, source=new.source.to(old.dtype))
     shared = dict(resident.shared)
-    for key in sorted((available.keys() | made_by_callables) - used):
+    for key in sorted((available.keys() - used) | {name for name, own in made.items() if not own}):
         # A trainer's state_dict lists a tied head that the files left out.
         twin = plan.ties.copies.get(key, "")
         twin = resident.root + twin.removeprefix(plan.root) if rename and twin else twin
@@ -198,7 +149,7 @@ def _matched(resident: Resident, plan: RankPlan) -> tuple[dict[str, Output], dic
         else:
             problems.add(
                 CheckpointError(
-                    f"the new source gives {key}, which has no place in memory. {_AFRESH}, or list it in ignore="
+                    f"the new source gives {key}, which has no place in memory. {AFRESH}, or list it in ignore="
                 )
             )
     problems.raise_any()
@@ -208,16 +159,12 @@ def _matched(resident: Resident, plan: RankPlan) -> tuple[dict[str, Output], dic
 def _tie_checks(outputs: Mapping[str, Output], shared: Mapping[str, str]) -> Iterator[Lazy]:
     for name, other in shared.items():
         if outputs[name].value != outputs[other].value:
-            problem = f"{name} shares its memory with {other}, but their new values differ. {_AFRESH}"
+            problem = f"{name} shares its memory with {other}, but their new values differ. {AFRESH}"
             yield all_equal([outputs[other].value, outputs[name].value], problem)
 
 
 def _layout(output: Output) -> PackedModule | None:
     return output.packed and output.packed._layout()
-
-
-def _converts(new: Output, old: Output) -> bool:
-    return new.dtype == old.dtype or (new.packed is None and all(map(is_ordinary_float, (new.dtype, old.dtype))))
 
 
 def _form(output: Output) -> str:

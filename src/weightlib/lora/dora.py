@@ -19,6 +19,7 @@ _MAGNITUDE = "lora_magnitude_vector"
 class Dora(LoraWeight):
     peft_types = ("LORA",)
     options = ("use_dora",)
+    tensors = (_MAGNITUDE,)
 
     def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
         target, weight = update.target, self.quant.weight

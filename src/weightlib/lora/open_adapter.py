@@ -158,7 +158,7 @@ class OpenAdapter(Selector):
         for _, weight in (group for stack in ends for group in family.groups(stack)):
             for declared in (leaf.declaration for leaf in weight.get_components()):
                 if declared.split and isinstance(declared.split[0], Vocab):
-                    for name in (*declared.weights[0].spellings, declared.name):
+                    for name in (*(n for info in declared.weights[:1] for n in info.spellings), declared.name):
                         for entry in self._index.get(self.rootless(name), ()):
                             tensor = entry.parts.get(SAVED) or entry.parts.get(BASE)
                             if tensor and len(tensor.shape) == 2 and tensor.shape[0]:

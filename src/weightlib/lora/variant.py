@@ -5,13 +5,12 @@ from typing import Any, ClassVar, TypeGuard
 
 import torch
 
-from weightlib.errors import AdapterError
 from weightlib.lazy.geometry import elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.lora.adapter_config import AdapterConfig
 from weightlib.lora.factors import Update, accumulator, check_fits, update_of
-from weightlib.lora.keys import B_BIAS, A
+from weightlib.lora.keys import B_BIAS, BASE, SAVED, TOKENS, A, B
 from weightlib.lora.open_adapter import AdapterVariant, OpenAdapter
 from weightlib.lora.replacements import HEAD, read_replaced, unpacked
 from weightlib.lora.targets import Origin, Target, find_targets, tied_target
@@ -26,13 +25,15 @@ class LoraWeight(AdapterVariant):
 
     Names, layouts, replaced modules and biases are dealt with here. Several adapters nest, the first innermost.
 
-    Private: `read`, `pieces`, `stored_as`.
+    Private: `read`, `pieces`, `applied_later`, `stored_as`.
     """
 
     #: The `peft_type` values that it reads.
     peft_types: ClassVar[tuple[str, ...]] = ()
     #: The options of adapter_config.json that select it. It serves adapters that set all of these and no other.
     options: ClassVar[tuple[str, ...]] = ()
+    #: What its tensors for a module are called, other than `lora_A` and `lora_B`.
+    tensors: ClassVar[tuple[str, ...]] = ()
 
     #: The adapter. A variant reads its `weight`, and the values of its `options` in `config.special`.
     quant: OpenAdapter
@@ -69,13 +70,12 @@ class LoraWeight(AdapterVariant):
                 content = content._replace(values=target.pasted(content.values, biased))
         return content
 
-    def pieces(self, stored: StoredModule) -> list[Lazy]:
-        if isinstance(self.quant, OpenAdapter) and find_targets(self.quant, stored, self.declaration):
-            raise AdapterError(
-                f"{self.quant.name} adapts {stored.label()}, which a merge_fun puts together. "
-                "Declare it with in_pieces=True instead"
-            )
-        return self.info.pieces(stored)
+    def applied_later(self, stored: StoredModule) -> list[Lazy]:
+        adapter: object = self.quant
+        targets = find_targets(adapter, stored, self.declaration) if isinstance(adapter, OpenAdapter) else []
+        known = (*self.tensors, A, B, SAVED, BASE, TOKENS)
+        own = [target.part(name) for target in targets for name in known if name in target.entry.parts]
+        return [*self.info.applied_later(stored), *own]
 
     def _original(self, stored: StoredModule) -> Plain | Packed:
         """Every adapter's replacements come before any adapter's factors, so their order does not matter."""

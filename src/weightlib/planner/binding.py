@@ -24,10 +24,16 @@ class BoundModule(NamedTuple):
     stored: StoredModule
     content: Plain | Packed
     axes: tuple[Axis, ...]
+    #: Set if a plugin's layout takes only this segment of its rows.
+    segment: str = ""
 
     @property
     def row_axis(self) -> int:
         return int(self.stored.is_stack)
+
+    def segment_name(self, parts: int) -> str:
+        """What its rows are called in a weight of so many parts, unless they hold several segments."""
+        return self.segment or (self.stored.segment if parts > 1 else "")
 
 
 class Bound(NamedTuple):
@@ -40,6 +46,8 @@ class Bound(NamedTuple):
     parts: Sequence[Sequence[BoundModule]]
     #: The name of the family's stack that it belongs to.
     stack: str = TEXT
+    #: A plugin's layout wants it as [in, out].
+    transposed: bool = False
 
     @property
     def is_text(self) -> bool:

@@ -13,7 +13,7 @@ _SHOWN_PATCHES = 12
 
 
 def explain(plan: RankPlan, name: str) -> str:
-    callables = {weight.name: weight for weight in plan.callables}
+    callables = {made: weight for weight in plan.callables for made in weight.names}
     if name in callables:
         lines = [f"{name}: whole tensors, passed to the declaration's callables"]
         lines += [line for value in callables[name].values for line in _patches(value, 1)]

@@ -1,4 +1,4 @@
-"""The two output layouts: a weight's share fused under its declared name, or under its stored names."""
+"""The built-in layouts: a weight's share fused under its declared name, or under its stored names."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -6,9 +6,10 @@ from math import prod
 from typing import NamedTuple
 
 from weightlib.errors import CheckpointError, QuantError
-from weightlib.lazy.geometry import OUT, following
+from weightlib.lazy.geometry import OUT, Along, following
 from weightlib.lazy.tensor import Lazy, Shape, concat
 from weightlib.options import LoadConfig
+from weightlib.planner.arranging import arranged
 from weightlib.planner.binding import Bound, BoundModule
 from weightlib.planner.outputs import Output, PackedModule
 from weightlib.planner.slicing import cut
@@ -27,6 +28,12 @@ class LaidOut(NamedTuple):
     checks: list[Lazy]
 
 
+def lay_out(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
+    """In the fused layout, or in a plugin's rearrangement of it."""
+    each = [fused(one, mesh, options) for one in arranged(bound, options.layout)]
+    return LaidOut([output for one in each for output in one.outputs], [check for one in each for check in one.checks])
+
+
 def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
     parts = [_one_stack(experts, bound.name) for experts in bound.parts]
     shares = [
@@ -43,10 +50,13 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
     plain = [_rounded(share, bound.declaration, mesh, options) for share in shares if isinstance(share, Plain)]
     if len(plain) == len(shares):
         value = concat(plain, at)
-        return LaidOut([output(bound.name, module, "weight", value.shape, value)], checks)
+        value = value.transposed() if bound.transposed else value
+        return LaidOut([output(bound.name, module, "weight", value.shape, value, transposed=bound.transposed)], checks)
 
     packed = _same_format(shares, [part.stored.label() for part in parts], bound.name)
-    rows = [_segment_rows(part, mesh, part.stored.segment if len(parts) > 1 else "") for part in parts]
+    rows = [
+        _segment_rows(part, mesh, part.segment or (part.stored.segment if len(parts) > 1 else "")) for part in parts
+    ]
     first = packed[0]
     shape = (*first.shape[:-2], sum(share.shape[OUT] for share in packed), first.shape[-1])
     tensors = {
@@ -58,10 +68,18 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
     described = _describe(share, {name: size for found in rows for name, size in found.items()})
     outputs = []
     for component, value in _components(share):
+        turn = bound.transposed and len(component.geometry) == 2 and not component.flat
+        if bound.transposed and component is share.format.components[0] and not turn:
+            raise QuantError(
+                f"{module} cannot be transposed for layout={options.layout!r}: as {share.format.name}, its "
+                f"{component.name} is not a matrix. Pass dequantize=True"
+            )
+        # Formats that pack [in, out], such as GPTQ, are already as asked.
+        turn = turn and _is_out_major(share.format.components[0])
+        value = value.transposed() if turn else value
         stored_shape = _stored_shape(share, component, value) if component.flat else value.shape
-        outputs.append(
-            output(f"{module}.{component.name}", module, component.name, stored_shape, value, packed=described)
-        )
+        name = f"{module}.{component.name}"
+        outputs.append(output(name, module, component.name, stored_shape, value, transposed=turn, packed=described))
     return LaidOut(outputs, checks)
 
 
@@ -119,11 +137,15 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
 
 
 def _rounded(share: Plain, declaration: Declaration, mesh: Mesh, options: LoadConfig) -> Lazy:
-    casts = is_ordinary_float(share.dtype) and not declaration.keep_dtype
-    dtype = (casts and options.dtype) or share.dtype
+    casts = is_ordinary_float(share.dtype) or declaration.data_type is not None
+    dtype = (casts and declaration.output_dtype(options)) or share.dtype
     if options.bias_on_rank0 and declaration.summed_over is not None and mesh.part(declaration.summed_over).rank:
         return Lazy.zeros(share.shape, dtype)
     return share.values.to(dtype)
+
+
+def _is_out_major(component: Component) -> bool:
+    return isinstance(first := component.geometry[0], Along) and first.axis == OUT
 
 
 def _one_stack(experts: Sequence[BoundModule], name: str) -> BoundModule:

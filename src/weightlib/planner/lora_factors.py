@@ -39,7 +39,7 @@ class _Pair(NamedTuple):
 
 
 def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadConfig) -> Iterator[PlannedFactors]:
-    is_fused = options.layout == "fused"
+    is_fused = options.layout != "checkpoint"
     in_order = in_fused_order if is_fused else in_stored_order
     if len(bound.first.axes) < 2:
         return
@@ -73,7 +73,7 @@ def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadCon
 
 def _part_names(bound: Bound) -> list[str]:
     modules = [experts[0].stored for experts in bound.parts]
-    names = [stored.segment for stored in modules] if len(modules) > 1 else [""]
+    names = [experts[0].segment_name(len(modules)) for experts in bound.parts]
     return names if len(set(names)) == len(names) else [module_of(stored.template) for stored in modules]
 
 
@@ -118,7 +118,7 @@ def _stacked(pairs: Sequence[_Pair], count: int, scale: float) -> Iterator[Lazy]
         for pair in pairs:
             value = pair.values[n]
             if n and pair.update.scale != scale:
-                value = _scaled(value, pair.update.scale / scale)
+                value = rescaled(value, pair.update.scale / scale)
             if rank_axis is not None:
                 own = value.shape[rank_axis]
                 value = value.take(rank_axis, Selection.span(0, own) + Selection.padding(rank - own))
@@ -130,7 +130,7 @@ def _stacked(pairs: Sequence[_Pair], count: int, scale: float) -> Iterator[Lazy]
         yield concat([*(value for both in zip(gaps, blocks, strict=False) for value in both), gaps[-1]])
 
 
-def _scaled(value: Lazy, factor: float) -> Lazy:
+def rescaled(value: Lazy, factor: float) -> Lazy:
     multiply = partial(_multiply, factor)
     geometry = elementwise(len(value.shape))
     step = Step(

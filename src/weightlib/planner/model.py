@@ -46,7 +46,7 @@ def bind_model(checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[O
 
 
 def needs_family(options: LoadConfig) -> bool:
-    return cuts_anything(options) or options.layout == "fused" or options.quantize is not None
+    return cuts_anything(options) or options.layout != "checkpoint" or options.quantize is not None
 
 
 def _may_load_as_stored(kind: type[Family], checkpoint: Checkpoint, options: LoadConfig) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from weightlib.errors import DeclarationError
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.weights.contents import QuantFormat
 
@@ -84,6 +85,8 @@ class Output(NamedTuple):
     same_when_fused: bool = False
     #: The layer, if the first axis holds its local experts.
     expert_layer: int | None = None
+    #: The name of the weight whose callables or hook made it.
+    made_by: str = ""
 
     @property
     def value(self) -> Lazy:
@@ -105,6 +108,10 @@ class Output(NamedTuple):
     def without_source(self) -> "Output":
         """Its description alone, which keeps no source alive."""
         return self._replace(source=Lazy(self.shape, self.dtype, ()), expert=None)
+
+
+def declared_twice(name: str) -> DeclarationError:
+    return DeclarationError(f"two weights are declared with the output name {name}: rename one")
 
 
 def packed_modules(outputs: Iterable[Output]) -> dict[str, PackedModule]:

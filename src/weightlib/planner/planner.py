@@ -6,15 +6,17 @@ from functools import cached_property
 
 from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.collector import collector_paused
-from weightlib.errors import ConfigError, DeclarationError, Problems, SplitError, WeightlibError
+from weightlib.errors import ConfigError, Problems, SplitError, WeightlibError
 from weightlib.lazy.tensor import Lazy
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.options import LoadConfig, mesh_of
 from weightlib.planner import layouts
+from weightlib.planner.arranging import arranged
 from weightlib.planner.binding import Bound, bind, locate
 from weightlib.planner.callables import CallableWeight, bind_callables
+from weightlib.planner.hooks import ClassHook, LateWeight, with_hooks
 from weightlib.planner.input_scales import InputScales
-from weightlib.planner.outputs import Output
+from weightlib.planner.outputs import Output, declared_twice
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.share import Share, reductions_of, share_of
 from weightlib.planner.slicing import Dimensions
@@ -22,9 +24,11 @@ from weightlib.planner.ties import find_ties
 from weightlib.runtime.devices import check_device
 from weightlib.splits import Mesh
 from weightlib.weights.family import DRAFT, TEXT, Family
-from weightlib.weights.module import Leaf, WeightModule, check_not_overridden
+from weightlib.weights.module import Leaf, WeightModule
 from weightlib.weights.names import Names, any_of, fill_layer
-from weightlib.weights.quant import QuantConfig, QuantizeTo
+from weightlib.weights.overrides import find_hooks
+from weightlib.weights.quant import QuantConfig
+from weightlib.weights.quantizer import QuantizeTo
 
 _LARGEST_TP_SIZE = 256
 
@@ -50,6 +54,8 @@ class Planner:
         #: The weights of the whole model, and those of them that this rank loads.
         self.bound: list[Bound] = []
         self.kept: list[Bound | CallableWeight] = []
+        #: By kept weight: the `_postprocess` hooks around it, outermost first.
+        self.hooks: dict[str, Sequence[ClassHook]] = {}
         #: Checks that belong to no output.
         self.checks: list[Lazy] = []
         self._ignored_outputs: list[str] = []
@@ -76,7 +82,7 @@ class Planner:
         given = weight
         for selector in self._selectors:
             weight = WeightModule.create(weight, selector)
-        check_not_overridden(weight, given if called else None)
+        hooks = find_hooks(weight, given if called else None)
         for leaf in weight.get_components():
             with self.problems.collect():
                 if self.options.ignore and self._leaves_out(leaf, layer):
@@ -86,6 +92,8 @@ class Planner:
                     self.bound.append(found)
                 if found is not None and keep:
                     self.kept.append(found)
+                    if id(leaf) in hooks:
+                        self.hooks[found.name] = [ClassHook(owner, layer, stack) for owner in hooks[id(leaf)]]
 
     @cached_property
     def dimensions(self) -> Dimensions:
@@ -100,8 +108,9 @@ class Planner:
 
     @property
     def share(self) -> Share:
-        kept = (weight for weight in self.kept if isinstance(weight, Bound))
-        reductions = reductions_of(kept, self.mesh(), self.options.layout == "fused")
+        norms = (weight for weight in self.kept if isinstance(weight, Bound) and weight.declaration.reduced_over)
+        kept = (one for weight in norms for one in arranged(weight, self.options.layout))
+        reductions = reductions_of(kept, self.mesh(), self.options.layout != "checkpoint")
         drafts = [weight for weight in self.kept if isinstance(weight, Bound) and weight.stack == DRAFT]
         weights = [weight for weight in self.bound if weight.stack != DRAFT] + drafts
         return share_of(weights, self.layers, self.mesh, reductions)
@@ -129,7 +138,7 @@ class Planner:
         self.check_splits()
         with collector_paused():
             outputs, checks, tied = self._laid_out()
-            callables = self._callables(outputs)
+            callables = self._late_weights(outputs, checks)
             self.problems.raise_any()
             ties = find_ties(tied, self.options)
             for weight, output in tied:
@@ -144,7 +153,7 @@ class Planner:
                 outputs=outputs,
                 share=self.share,
                 ties=ties,
-                checks=(*checks, *(check for weight in callables for check in weight.checks), *self.checks),
+                checks=(*checks, *self.checks),
                 callables=callables,
                 adapters=tuple(self.adapters),
                 root=names.root[1],
@@ -163,7 +172,8 @@ class Planner:
 
     def _bind(self, leaf: Leaf, layer: int | None, stack: str) -> Bound | CallableWeight | None:
         if leaf.declaration.has_callables:
-            return bind_callables(leaf, self.names, self.options, layer, stack)
+            config = self.family.config if self.family else self.checkpoint.config
+            return bind_callables(leaf, self.names, self.options, layer, stack, config)
         return bind(leaf, self.names, self.options, layer, stack)
 
     def _leaves_out(self, leaf: Leaf, layer: int | None) -> bool:
@@ -171,8 +181,8 @@ class Planner:
         name, modules = fill_layer(leaf.name, layer), locate(leaf, self.names, self.options, layer)
         stored = [own for module in modules for own in module.own_names()]
         ignored = list(filter(self._is_ignored, stored))
-        is_fused = self.options.layout == "fused" or leaf.declaration.has_callables
-        if len(ignored) < len(stored) and not (is_fused and self._is_ignored(name)):
+        is_fused = self.options.layout != "checkpoint" or leaf.declaration.has_callables
+        if (len(ignored) < len(stored) or not stored) and not (is_fused and self._is_ignored(name)):
             if ignored and is_fused:
                 raise ConfigError(
                     f"ignore leaves out {ignored[0]}, which is only a part of {name}: "
@@ -188,18 +198,18 @@ class Planner:
         finally:
             self.names.claimed = claimed
         self.names.write_off(stored)
-        if any(module.has(component) for module in modules for component in leaf.stored_as):
+        if not leaf.declaration.weights or any(module.has(c) for module in modules for c in leaf.stored_as):
             self._ignored_outputs += [name] if is_fused else stored
         return True
 
     def _laid_out(self) -> tuple[dict[str, Output], list[Lazy], list[tuple[Bound, Output]]]:
         """The outputs, their checks, and those of them that are declared as tied."""
-        lay_out = layouts.fused if self.options.layout == "fused" else layouts.as_stored
+        lay_out = layouts.as_stored if self.options.layout == "checkpoint" else layouts.lay_out
         outputs: dict[str, Output] = {}
         checks: list[Lazy] = []
         tied: list[tuple[Bound, Output]] = []
         for weight in self.kept:
-            if isinstance(weight, Bound):
+            if isinstance(weight, Bound) and weight.name not in self.hooks:
                 with self.problems.collect():
                     own, own_checks = lay_out(weight, self.mesh(weight.text_layer), self.options)
                     if self.options.ignore:
@@ -211,14 +221,27 @@ class Planner:
                         tied += [(weight, output) for output in own]
         return outputs, checks, tied
 
-    def _callables(self, outputs: dict[str, Output]) -> tuple[CallableWeight, ...]:
-        found: dict[str, CallableWeight] = {}
+    def _late_weights(self, outputs: dict[str, Output], checks: list[Lazy]) -> tuple[LateWeight, ...]:
+        """The weights with callables or hooks. Their checks are added to `checks`."""
+        members: list[tuple[Output | LateWeight, Sequence[ClassHook]]] = []
+        names = set(outputs)
         for weight in self.kept:
-            if isinstance(weight, CallableWeight):
-                if weight.name in outputs or weight.name in found:
-                    self.problems.add(_declared_twice(weight.name))
-                found[weight.name] = weight._replace(mesh=self.mesh(weight.layer if weight.stack == TEXT else None))
-        return tuple(found.values())
+            hooks = self.hooks.get(weight.name, ())
+            if isinstance(weight, Bound) and not hooks:
+                continue
+            with self.problems.collect():
+                if weight.name in names:
+                    raise declared_twice(weight.name)
+                names.add(weight.name)
+                mesh = self.mesh(weight.layer if weight.stack == TEXT else None)
+                if isinstance(weight, Bound):
+                    own, own_checks = layouts.fused(weight, mesh, self.options)
+                    members += [(output, hooks) for output in own]
+                    checks += own_checks
+                else:
+                    members.append((weight._replace(mesh=mesh, is_hooked=bool(hooks)), hooks))
+                    checks += weight.checks
+        return tuple(weight for weight in with_hooks(members, self.options) if not isinstance(weight, Output))
 
     def _model_config(self) -> ModelConfig | None:
         config = self.checkpoint.config
@@ -230,8 +253,4 @@ class Planner:
 def _add(outputs: dict[str, Output], new: Iterable[Output]) -> None:
     for output in new:
         if outputs.setdefault(output.name, output) is not output:
-            raise _declared_twice(output.name)
-
-
-def _declared_twice(name: str) -> DeclarationError:
-    return DeclarationError(f"two weights are declared with the output name {name}: rename one")
+            raise declared_twice(output.name)

@@ -10,9 +10,9 @@ from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.lazy.tensor import Lazy
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.options import LoadConfig
-from weightlib.planner.callables import CallableWeight
+from weightlib.planner.hooks import LateWeight
 from weightlib.planner.input_scales import InputScales
-from weightlib.planner.outputs import Output
+from weightlib.planner.outputs import Output, declared_twice
 from weightlib.planner.share import Share
 from weightlib.planner.ties import Ties
 from weightlib.runtime.executor import Executor
@@ -33,7 +33,7 @@ class RankPlan:
     #: Computed only for the errors that they raise.
     checks: tuple[Lazy, ...] = ()
     #: The outputs that a declaration's own functions make. `run_callables` is the one way to run them.
-    callables: tuple[CallableWeight, ...] = ()
+    callables: tuple[LateWeight, ...] = ()
     adapters: tuple[OpenAdapter, ...] = ()
     #: What the stored names of the text model begin with.
     root: str = ""
@@ -54,7 +54,7 @@ class RankPlan:
     @property
     def names(self) -> list[str]:
         """The outputs' names."""
-        return [*self.outputs, *(weight.name for weight in self.callables)]
+        return [*self.outputs, *(name for weight in self.callables for name in weight.names)]
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +70,13 @@ class RankPlan:
 
     def run_callables(self, executor: Executor) -> Iterator[Output]:
         """Only a declaration's functions can tell these outputs' shapes. Each holds on to their result."""
-        return (weight.run(weight.values, executor) for weight in self.callables)
+        names = set(self.outputs)
+        for weight in self.callables:
+            for output in weight.run(weight.values, executor):
+                if output.name in names:
+                    raise declared_twice(output.name)
+                names.add(output.name)
+                yield output
 
     def each_output(self, executor: Executor) -> Iterator[Output]:
         """Every output, in the order of `names`."""

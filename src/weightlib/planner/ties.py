@@ -36,7 +36,7 @@ def find_ties(tied: Sequence[tuple[Bound, Output]], options: LoadConfig) -> Ties
             stored_once = weight.first.stored.borrowed_from or earlier.first.stored.borrowed_from
             # Derived components are made anew for each, so packed values cannot be compared.
             is_one_module = stored_once and output.packed and other.packed and not options.quantize
-            if is_one_module or output.value == other.value:
+            if (is_one_module and output.transposed == other.transposed) or output.value == other.value:
                 aliases[output.name] = other.name
             elif not stored_once and _is_unadapted(output, weight) and _is_unadapted(other, earlier):
                 copies[output.name] = other.name

@@ -12,14 +12,25 @@ from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.option import as_adapter, open_adapter
 from weightlib.lora.replacements import replacements
 from weightlib.lora.targets import find_targets, tied_target
+from weightlib.options import LoadConfig
 from weightlib.planner import layouts
+from weightlib.planner.arranging import arranged
 from weightlib.planner.binding import Bound, BoundModule
+from weightlib.planner.callable_factors import (
+    CallableFactors,
+    IdentityCheck,
+    as_bound,
+    identity_checks,
+    plan_callable_factors,
+    with_declared_axes,
+)
 from weightlib.planner.callables import CallableWeight
 from weightlib.planner.lora_factors import PlannedFactors, cut_factors
 from weightlib.planner.outputs import Output
 from weightlib.planner.planner import Planner
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.splits import Mesh
+from weightlib.weights.family import TEXT
 
 
 class UnmergedPlan:
@@ -31,27 +42,58 @@ class UnmergedPlan:
         self._adapter, self._options = adapter, planner.options
         self.factors: list[PlannedFactors] = []
         self._outputs: dict[str, Output] = {}
+        #: The factors that a declaration's functions make, and what shows that others may pass its functions by.
+        self.callable_factors: list[CallableFactors] = []
+        self.identity_checks: list[IdentityCheck] = []
+        self._callables: list[CallableWeight] = []
         problems = Problems()
         for weight in planner.kept:
             with problems.collect():
-                if isinstance(weight, CallableWeight):
-                    self._refuse_callables(weight)
-                else:
-                    mesh = planner.mesh(weight.text_layer)
-                    self.factors += cut_factors(adapter, weight, mesh, self._options)
-                    self._add_replaced(weight, mesh)
+                self._add(weight, planner)
         problems.raise_any()
         #: The tensors that take the place of the base's.
         self.replaced = RankPlan(
-            checkpoint=planner.checkpoint, config=planner.options, outputs=self._outputs, share=planner.share
+            checkpoint=planner.checkpoint,
+            config=planner.options,
+            outputs=self._outputs,
+            callables=tuple(self._callables),
+            share=planner.share,
         )
 
-    def _add_replaced(self, bound: Bound, mesh: Mesh) -> None:
+    def _add(self, weight: Bound | CallableWeight, planner: Planner) -> None:
+        adapter, declaration, options = self._adapter, weight.declaration, self._options
+        mesh = planner.mesh(weight.layer if weight.stack == TEXT else None)
+        if isinstance(weight, CallableWeight):
+            weight = weight._replace(mesh=mesh)
+        bound = weight if isinstance(weight, Bound) else as_bound(weight, adapter)
+        if bound is None:
+            return
+        is_hooked = bound.name in planner.hooks
+        if is_hooked or declaration.has_callables:
+            options = options.replace(layout="fused") if is_hooked or options.layout == "checkpoint" else options
+        if declaration.has_lora_functions:
+            config = planner.family.config if planner.family else planner.checkpoint.config
+            self.callable_factors += plan_callable_factors(adapter, bound, mesh, options, config)
+        else:
+            if isinstance(weight, CallableWeight):
+                self.identity_checks += identity_checks(adapter, bound, options, weight.config)
+            for one in arranged(with_declared_axes(bound), options.layout):
+                self.factors += cut_factors(adapter, one, mesh, options)
+        self._add_replaced(weight, bound, mesh, options, is_hooked)
+
+    def _add_replaced(
+        self, weight: Bound | CallableWeight, bound: Bound, mesh: Mesh, options: LoadConfig, is_hooked: bool
+    ) -> None:
         parts = bound.modules
         fractions = [self._fraction_replaced(bound, part) for part in parts]
         if not any(fractions):
             return
-        is_fused, is_patchy = self._options.layout == "fused", any(0 < fraction < 1 for fraction in fractions)
+        if is_hooked:
+            raise AdapterError(
+                f"{self._adapter.name} replaces {bound.name}, whose _postprocess needs the weights around it. "
+                "Merge the adapter with lora="
+            )
+        is_fused, is_patchy = options.layout != "checkpoint", any(0 < fraction < 1 for fraction in fractions)
         replaced = [part for part, fraction in zip(parts, fractions, strict=True) if fraction]
         if is_patchy or (is_fused and not all(fractions)):
             remedy = "Merge the adapter with lora=" + ", or pass layout='checkpoint'" * (not is_patchy)
@@ -59,8 +101,11 @@ class UnmergedPlan:
                 f"{self._adapter.name} replaces only a part of {bound.name}, in {replaced[0].stored.label()}, "
                 f"so it cannot be returned without the base. {remedy}"
             )
+        if isinstance(weight, CallableWeight):
+            self._callables.append(weight)
+            return
         if is_fused:
-            share = layouts.fused(bound, mesh, self._options)
+            share = layouts.lay_out(bound, mesh, self._options)
         else:
             share = layouts.as_stored(bound._replace(parts=[[part] for part in replaced]), mesh, self._options)
         self._outputs.update((output.name, output) for output in share.outputs)
@@ -70,13 +115,6 @@ class UnmergedPlan:
         replaced = replacements(targets, tied_target(self._adapter, part.stored))
         whole = Lazy.zeros(part.content.shape, torch.uint8)
         return sum(target.block(whole).nbytes for target, _ in replaced) / max(whole.nbytes, 1)
-
-    def _refuse_callables(self, weight: CallableWeight) -> None:
-        if any(find_targets(self._adapter, stored, weight.declaration) for stored, _ in weight.inputs):
-            raise AdapterError(
-                f"{self._adapter.name} adapts {weight.name}, whose merge_fun, process_fun or split_func needs whole "
-                "weights and cannot be applied to factors. Declare its `split` instead, or merge with lora="
-            )
 
 
 def open_unmerged(checkpoint: Checkpoint, named: object) -> OpenAdapter:

@@ -5,6 +5,7 @@ from weightlib.quant.codes import unpack
 from weightlib.quant.grid import Grid
 from weightlib.weights.contents import Component, QuantFormat
 from weightlib.weights.quant import QuantWeight, Settings
+from weightlib.weights.quantizer import Quantizer
 from weightlib.weights.stored import StoredModule
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Grid",
     "QuantFormat",
     "QuantWeight",
+    "Quantizer",
     "Settings",
     "StoredModule",
     "unpack",

@@ -1,23 +1,17 @@
 """Quantizes while loading, to the bits that compressed-tensors gives when it rounds to the nearest value."""
 
 import re
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Sequence
+from functools import cache
 from math import gcd
 from typing import Any
 
 import torch
 
-from weightlib.errors import QuantError, ReadError
-from weightlib.lazy.flags import holds
-from weightlib.lazy.geometry import cell_shape, elementwise
-from weightlib.lazy.steps import Box, Operand, Result, Step
-from weightlib.quant import IN, OUT, Grid, StoredModule
+from weightlib import QuantError
+from weightlib.quant import IN, OUT, Grid, QuantFormat, Quantizer, StoredModule
 from weightlib.quant.grid import paired
 from weightlib.quant.scheme import Scheme
-from weightlib.weights.contents import Packed, Plain, is_ordinary_float
-from weightlib.weights.module import Leaf
-from weightlib.weights.quant import Quantizer, QuantizeTo
 
 _SCHEMES: dict[str, dict[str, Any]] = {
     "fp8_tensor": {"type": "float", "strategy": "tensor"},
@@ -34,68 +28,57 @@ def _settings(name: str) -> dict[str, Any] | None:
     return _SCHEMES["int4_group"] | {"group_size": int(sized[1])} if sized else _SCHEMES.get(name)
 
 
-def quantization_config(scheme: str, ignore: Iterable[str]) -> dict[str, Any]:
-    """The config under which transformers and vLLM read a saved result. `ignore` names the plain linears."""
-    weights = Scheme.parse(_settings(scheme) or {"strategy": scheme}, "quantize")
-    name = weights.layout(in_int32=weights.num_bits == 4).params["format"]
-    group = {"targets": ["Linear"], "format": name, "weights": weights.model_dump(mode="json", exclude_none=True)}
-    return {
-        "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
-        "format": name,
-        "config_groups": {"group_0": group},
-        "ignore": list(ignore),
-    }
+@cache
+def _scheme(name: str) -> Scheme:
+    return Scheme.parse(_settings(name) or {}, "quantize")
+
+
+def _format(scheme: Scheme) -> QuantFormat:
+    return scheme.layout(in_int32=scheme.num_bits == 4)
 
 
 class RoundToNearest(Quantizer):
     schemes = tuple(_SCHEMES)
+    any_device = True
 
     @classmethod
-    def support(cls, quant: Any, info: Leaf) -> bool:
-        return isinstance(quant, QuantizeTo) and _settings(quant.scheme) is not None
+    def claims(cls, scheme: str) -> bool:
+        return _settings(scheme) is not None
 
-    def __init__(self, info: Leaf, quant: QuantizeTo) -> None:
-        super().__init__(info, quant)
-        self.scheme = Scheme.parse(_settings(quant.scheme) or {}, "quantize")
-        if self.declaration.has_callables:
+    def format(self, scheme: str, stored: StoredModule, shape: tuple[int, ...]) -> QuantFormat:
+        group_size = _scheme(scheme).group_size
+        if group_size and shape[IN] % group_size:
             raise QuantError(
-                f"{self.name} has a merge_fun, process_fun or split_func, so it cannot be quantized while loading: "
-                "declare its `split` instead, or declare it with quantizable=False"
+                f"{stored.label()} has {shape[IN]} columns, which do not divide into groups of "
+                f"{group_size}: pass quantize='int4_group{gcd(shape[IN], 128)}'"
             )
+        return _format(_scheme(scheme))
 
-    def read(self, stored: StoredModule) -> Plain | Packed:
-        plain, scheme = self.info.read(stored), self.scheme
-        is_matrix = len(plain.shape) == 2 + stored.is_stack
-        if not (isinstance(plain, Plain) and is_matrix and is_ordinary_float(plain.dtype)):
-            return plain
-        if scheme.group_size and plain.shape[IN] % scheme.group_size:
-            raise QuantError(
-                f"{stored.label()} has {plain.shape[IN]} columns, which do not divide into groups of "
-                f"{scheme.group_size}: pass quantize='int4_group{gcd(plain.shape[IN], 128)}'"
-            )
-        layout = scheme.layout(in_int32=scheme.num_bits == 4)
-        weight, scale = layout.components[:2]
-        step = Step(
-            f"quantize {self.quant.scheme}",
-            plain.shape[-2:],
-            [Operand(plain.values.to(plain.dtype), elementwise(2))],
-            [Result(weight.dtypes[0], weight.geometry), Result(plain.dtype, scale.geometry)],
-            partial(_quantize, scheme, stored.label()),
-            batch=plain.shape[:-2],
-            any_device=True,
-        )
-        tensors = dict(zip((weight.name, scale.name), step.outputs(), strict=True))
-        return Packed(layout, plain.shape, tensors, plain.checks, {} if scale.geometry else {scale.name: (1,)})
+    @classmethod
+    def encode(cls, scheme: str, values: torch.Tensor) -> dict[str, torch.Tensor]:
+        codes, scales = _quantize(_scheme(scheme), values)
+        return {"weight_packed" if codes.dtype == torch.int32 else "weight": codes, "weight_scale": scales}
+
+    @classmethod
+    def config(cls, scheme: str, plain: Sequence[str]) -> dict[str, Any]:
+        """The config under which transformers and vLLM read it."""
+        weights = _scheme(scheme)
+        name = _format(weights).params["format"]
+        group = {"targets": ["Linear"], "format": name, "weights": weights.model_dump(mode="json", exclude_none=True)}
+        return {
+            "quant_method": "compressed-tensors",
+            "quantization_status": "compressed",
+            "format": name,
+            "config_groups": {"group_0": group},
+            "ignore": list(plain),
+        }
 
 
-def _quantize(scheme: Scheme, name: str, _: Box, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _quantize(scheme: Scheme, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The arithmetic is in the weight's own dtype, as in compressed-tensors."""
     grid, is_float = scheme.grid, scheme.type == "float"
     low, high = (-448, 448) if is_float else (-(1 << scheme.num_bits - 1), (1 << scheme.num_bits - 1) - 1)
     peaks = _peaks(values, grid)
-    if not holds(peaks.isfinite().all()):
-        raise ReadError(f"{name} holds NaN or infinity, so it cannot be quantized: repair the checkpoint")
     # CUDA would multiply by the reciprocal of a Python number, which rounds differently.
     scales = peaks / torch.full_like(peaks, (high - low) / 2)
     scales.masked_fill_(scales == 0, torch.finfo(scales.dtype).eps)
@@ -110,7 +93,7 @@ def _quantize(scheme: Scheme, name: str, _: Box, values: torch.Tensor) -> tuple[
             blocks.div_(divisors)
         scaled.clamp_(low, high)
         target.copy_(scaled if is_float else scaled.round_())
-    return _pack_int4(codes) if scheme.num_bits == 4 else codes, scales.view(cell_shape(grid.geometry, values.shape))
+    return _pack_int4(codes) if scheme.num_bits == 4 else codes, scales
 
 
 def _peaks(values: torch.Tensor, grid: Grid) -> torch.Tensor:

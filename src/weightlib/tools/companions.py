@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+from weightlib.errors import ConfigError
 from weightlib.planner.planner import Planner
 from weightlib.planner.rank_plan import RankPlan
-from weightlib.quant.quantize import quantization_config
 from weightlib.tools.streams import contents
 from weightlib.tools.tensorfile import to_json
 from weightlib.weights.contents import Plain
 from weightlib.weights.names import module_of
+from weightlib.weights.quantizer import find_quantizer
 
 _COPIED = re.compile(r"[^.].*\.(json|model|model\.v\d+\w*|txt|jinja|tiktoken|py|md)|(LICENSE|NOTICE).*")
 _NOT_COPIED = re.compile(r"weightlib-.*|.*\.index\.json|config\.json|adapter_config\.json|trainer_state\.json")
@@ -38,7 +39,13 @@ def companion_files(
         if not presharded and plan.ties.broken:
             raw = restated(raw, {"tie_word_embeddings": False}, False) | {"tie_word_embeddings": False}
         if planner and options.quantize is not None:
-            raw["quantization_config"] = quantization_config(options.quantize, ignore=_plain_matrices(planner))
+            if stated := find_quantizer(options.quantize).config(options.quantize, _plain_matrices(planner)):
+                raw["quantization_config"] = dict(stated)
+            elif not presharded:
+                raise ConfigError(
+                    f"the scheme {options.quantize!r} has no quantization_config, which a standard checkpoint needs: "
+                    "give its Quantizer a `config`, or pass layout='fused' or a mesh"
+                )
         files["config.json"] = partial(iter, [to_json(raw)])
     return files
 

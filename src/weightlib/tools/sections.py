@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from weightlib.options import LoadConfig, mesh_of
+from weightlib.planner.arranging import arranged
 from weightlib.planner.binding import Bound
 from weightlib.planner.planner import Planner
 from weightlib.splits.fused import segments
@@ -78,8 +79,8 @@ def _kinds(bound: Bound) -> set[str]:
 
 
 def _modules(bound: Bound, options: LoadConfig) -> Iterator[str]:
-    if options.layout == "fused":
-        yield module_of(bound.name)
+    if options.layout != "checkpoint":
+        yield from (module_of(one.name) for one in arranged(bound, options.layout))
     else:
         for part in bound.modules:
             yield from map(module_of, part.stored.own_names())

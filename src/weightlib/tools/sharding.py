@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -87,7 +87,7 @@ def shard(
     planner = None if config.family == NO_FAMILY else bind_model(checkpoint, config, open_adapters(config.lora))
     plan = planner.plan() if planner else plan_of(checkpoint, config)
     recorded = recorded_options(config)
-    presharded = cuts_anything(config) or config.layout == "fused"
+    presharded = cuts_anything(config) or config.layout != "checkpoint"
     if presharded and shard_size is not None:
         raise ConfigError("shard_size is for a standard checkpoint, and each rank has its own file: leave it out")
 
@@ -216,9 +216,13 @@ def _tensor_file(
         executor.tensors(plan.checks, torch.device("cpu"))
     yield header(specs, metadata)
 
+    @lru_cache(maxsize=1)
+    def made_by(name: str) -> dict[str, Output]:
+        return {output.name: output for output in callables[name].run(callables[name].values, executor)}
+
     def value_of(name: str) -> Lazy:
-        weight = callables.get(name)
-        return (weight.run(weight.values, executor) if weight else outputs[name]).value
+        maker = outputs[name].made_by
+        return (made_by(maker) if maker else outputs)[name].value
 
     values = (value_of(spec.name) for spec in specs)
     with progress_bar(lambda: sum(spec.nbytes for spec in specs), plan.config.progress, filename) as bar:

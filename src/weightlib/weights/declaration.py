@@ -10,8 +10,10 @@ from weightlib.errors import DeclarationError
 from weightlib.options import LoadConfig
 from weightlib.splits import Dim, Experts, Fused, Heads
 from weightlib.splits.fused import Axis
+from weightlib.weights.split_functions import KeywordSplit, SplitFunction, takes_two_arguments
 
 Combine = Callable[[list[torch.Tensor]], torch.Tensor]
+_FUNCTIONS = ("process_fun", "split_func", *(f"lora_{f}_{step}_func" for f in "ab" for step in ("process", "split")))
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,10 @@ class Declaration:
     name: str
     weights: Sequence[CkptWeightInfo]
     #: Makes the output from the whole stored tensors, in place of joining their rows.
+    #: With no `weights` it gets an empty list, and generates the output.
     process_fun: Combine | None = None
+    #: The output's own dtype, whatever `dtype` and `quantize` say.
+    data_type: torch.dtype | None = None
     _: KW_ONLY
     #: For each axis: how it is split, a size for one that stays whole, or `None` for whole and of any size.
     split: Sequence[Axis | int | None] | None = None
@@ -71,27 +76,67 @@ class Declaration:
     summed_over: Dim | None = None
     #: For a norm over a sharded dimension: its groups. `Share.reductions` names the ranks that share this rank's.
     reduced_over: Heads | None = None
+    #: For `load_lora`: each makes one factor from a list with that of each stored tensor.
+    lora_a_process_func: Combine | None = None
+    lora_b_process_func: Combine | None = None
+    #: For `load_lora`: each cuts one whole factor, and is called as either kind of `split_func`.
+    lora_a_split_func: SplitFunction | None = None
+    lora_b_split_func: SplitFunction | None = None
 
     def __post_init__(self) -> None:
-        if not self.weights or not _is_list_of(self.weights, CkptWeightInfo):
-            raise DeclarationError(f"{self.name} must be declared with a list of one or more CkptWeightInfo")
+        if not _is_list_of(self.weights, CkptWeightInfo) or not (self.weights or self.process_fun):
+            raise DeclarationError(
+                f"{self.name} must be declared with a list of one or more CkptWeightInfo, "
+                "or with an empty list and a process_fun that generates it"
+            )
+        if self.data_type is not None:
+            if not isinstance(self.data_type, torch.dtype):
+                raise DeclarationError(f"the data_type of {self.name} must be a torch.dtype, as torch.float32 is")
+            self.keep_dtype, self.quantizable = True, False
+        for function in _FUNCTIONS:
+            if (given := getattr(self, function)) is not None and not callable(given):
+                raise DeclarationError(f"the {function} of {self.name} must be a function, not {given!r:.80}")
         if self.split is not None and not _is_list_of(self.split, Axis | int | None):
             raise DeclarationError(f"the split of {self.name} must have an entry for each axis, such as (None, Even())")
         if self.split is not None and self.split_func is not None:
             raise DeclarationError(f"{self.name} is declared with both split and split_func: keep one")
+        if self.split_func is not None:
+            self._as_splitter(self.split_func)
 
     @property
     def is_matrix(self) -> bool:
         """Whether this is, or for all that its declaration says may be, a matrix or a stack of experts' matrices."""
         if self.split is None:
-            return all(name.endswith("weight") for info in self.weights for name in info.spellings)
+            names = [name for info in self.weights for name in info.spellings]
+            return bool(names) and all(name.endswith("weight") for name in names)
         return sum(not isinstance(axis, Experts) for axis in self.split) == 2
 
     @property
     def has_callables(self) -> bool:
         """Whether a merge_fun, process_fun or split_func needs whole tensors."""
         merged = any(info.merge_fun for infos in (self.weights, *self.alternatives) for info in infos)
-        return merged or self.process_fun is not None or self.split_func is not None
+        return merged or self.process_fun is not None or self.splitter is not None
+
+    @property
+    def has_lora_functions(self) -> bool:
+        return any(getattr(self, function) for function in _FUNCTIONS if function.startswith("lora"))
+
+    @property
+    def splitter(self) -> KeywordSplit | SplitFunction | None:
+        """The split function, and how it is called."""
+        return None if self.split_func is None else self._as_splitter(self.split_func)
+
+    def output_dtype(self, options: LoadConfig) -> torch.dtype | None:
+        """What ordinary floats are cast to."""
+        return self.data_type or (None if self.keep_dtype else options.dtype)
+
+    def _as_splitter(self, function: SplitFunction) -> KeywordSplit | SplitFunction:
+        if not takes_two_arguments(function):
+            raise DeclarationError(
+                f"the split_func of {self.name} must take the tensor and the LoadConfig. "
+                "For one that takes t, tp, tp_rank and so on by keyword, use MMAtomicWeight"
+            )
+        return function
 
     @property
     def axes(self) -> tuple[Axis, ...] | None:

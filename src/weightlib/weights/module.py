@@ -1,6 +1,7 @@
 """The root of the hierarchy, groups of weights, and the variants that wrap them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
@@ -71,6 +72,12 @@ class WeightModule:
 
         return declared_weights.load_lora(self, checkpoint, layer_id, device, load_config, lora_name)
 
+    def _postprocess(
+        self, tensor: dict[str, torch.Tensor], device: torch.device, load_config: LoadConfig
+    ) -> Mapping[str, torch.Tensor]:
+        """A subclass's last word on this rank's tensors, by declared name, on the device, wherever it is loaded."""
+        return tensor
+
     def _map(self, change: Callable[["Leaf"], "Leaf"]) -> "WeightModule":
         raise NotImplementedError
 
@@ -85,12 +92,28 @@ class CompositeWeight(WeightModule):
     """A named group of weights, such as an attention block. Groups nest, and do not change their weights' names."""
 
     weights: tuple[WeightModule, ...]
+    _keys: tuple[str, ...] = ()
 
     def __init__(self, name: str, weights: Iterable[WeightModule] | Mapping[str, WeightModule]) -> None:
+        self.name = name
+        self._hold(weights)
+
+    @property
+    def sub_weights(self) -> Mapping[str, WeightModule]:
+        """Its `weights` by name, or under the keys that they were given with. Assign to it to replace them."""
+        keys = self._keys if len(self._keys) == len(self.weights) else [weight.name for weight in self.weights]
+        return MappingProxyType(dict(zip(keys, self.weights, strict=True)))
+
+    @sub_weights.setter
+    def sub_weights(self, weights: Iterable[WeightModule] | Mapping[str, WeightModule]) -> None:
+        self._hold(weights)
+
+    def _hold(self, weights: Iterable[WeightModule] | Mapping[str, WeightModule]) -> None:
         listed = weights.values() if isinstance(weights, Mapping) else weights
-        self.name, self.weights = name, tuple(listed) if isinstance(listed, Iterable) else ()
+        self.weights = tuple(listed) if isinstance(listed, Iterable) else ()
+        self._keys = tuple(weights) if isinstance(weights, Mapping) else ()
         if not isinstance(listed, Iterable) or not all(isinstance(weight, WeightModule) for weight in self.weights):
-            raise DeclarationError(f"the group {name} must be declared with a list of weights")
+            raise DeclarationError(f"the group {getattr(self, 'name', '')} must be declared with a list of weights")
 
     def _inner(self) -> Sequence[WeightModule]:
         return self.weights
@@ -127,6 +150,10 @@ class Leaf(WeightModule):
     def pieces(self, stored: StoredModule) -> list[Lazy]:
         """In place of `read`, for a `merge_fun`: the stored tensor's piece in each file."""
         raise NotImplementedError
+
+    def applied_later(self, stored: StoredModule) -> list[Lazy]:
+        """Beside `pieces`: the other tensors that `read` will need, once the `merge_fun` has joined them."""
+        return []
 
     def get_components(self) -> list["Leaf"]:
         return [self]
@@ -171,6 +198,9 @@ class Variant(Leaf, Registered):
     def pieces(self, stored: StoredModule) -> list[Lazy]:
         return self.info.pieces(stored)
 
+    def applied_later(self, stored: StoredModule) -> list[Lazy]:
+        return self.info.applied_later(stored)
+
     def _inner(self) -> Sequence[WeightModule]:
         return (self.info,)
 
@@ -184,18 +214,6 @@ class Selector:
 
     def _check_unclaimed(self, leaf: Leaf) -> None:
         """Raise if some variant should have wrapped `leaf`."""
-
-
-def check_not_overridden(weight: WeightModule, called: WeightModule | None) -> None:
-    """All weights of a load are planned together, so the `load` of any but the one `called` would be skipped."""
-    kind = type(weight)
-    if weight is not called and (kind.load is not WeightModule.load or kind.load_lora is not WeightModule.load_lora):
-        raise DeclarationError(
-            f"{kind.__name__} overrides load or load_lora, which is not called for {weight.name} as part of a "
-            "group, a variant or a model. Load it by itself, or use a process_fun, a format or post_process"
-        )
-    for inner in weight._inner():
-        check_not_overridden(inner, called)
 
 
 def _wrap(leaf: Leaf, quant: object, variants: Sequence[type[Variant]]) -> Leaf:

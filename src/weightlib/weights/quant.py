@@ -2,7 +2,6 @@
 
 import copyreg
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -104,42 +103,10 @@ class QuantConfig(Selector, Mapping[str, Any]):
         return f"QuantConfig({self._settings})"
 
 
-@dataclass(frozen=True)
-class QuantizeTo(Selector):
-    """Selects the variant that carries out the `quantize` option."""
-
-    scheme: str
-
-    def _root(self) -> type[Variant]:
-        return Quantizer
-
-    def _check_unclaimed(self, leaf: Leaf) -> None:
-        if Quantizer._can_wrap(leaf):
-            schemes = [scheme for variant in registered(Quantizer) for scheme in variant.schemes]
-            raise ConfigError(
-                f"quantize: unknown scheme {self.scheme!r}{did_you_mean(self.scheme, schemes)}. "
-                f"Known schemes: {', '.join(dict.fromkeys(schemes))}"
-            )
-
-
-class Quantizer(Variant):
-    """A weight that is quantized while it loads. A subclass names its `schemes`, and its `read` returns `Packed`."""
-
-    schemes: ClassVar[tuple[str, ...]] = ()
-
-    @classmethod
-    def support(cls, quant: Any, info: Leaf) -> bool:
-        return isinstance(quant, QuantizeTo) and quant.scheme in cls.schemes
-
-    @classmethod
-    def _can_wrap(cls, info: Leaf) -> bool:
-        return info.declaration.quantizable and info.declaration.is_matrix
-
-
 class QuantWeight(Variant):
     """A weight that may be stored quantized. A subclass names its `methods` and describes a module's `format`.
 
-    Private: `read`, `pieces`, `stored_as`.
+    Private: `read`, `pieces`, `applied_later`, `stored_as`.
     """
 
     #: The `quant_method` values that it reads.
