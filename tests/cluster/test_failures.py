@@ -19,7 +19,7 @@ from tests.cluster.job import DIED, Job
 from tests.cluster.shares import assert_no_threads_left, compare_with_alone, config_for, small_rounds
 from tests.support.samples import sample
 from tests.support.tiny import llama_config, llama_tensors, save, save_llama
-from weightlib.cluster import Team
+from weightlib.cluster import CooperativeGroup
 from weightlib.loading import new_tensors
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.reader import Reader
@@ -171,10 +171,10 @@ def test_a_reload_that_fails(refused, llama, tmp_path):
 
 
 def out_of_step(group):
-    team = Team(group)
-    with team.together():
+    ranks = CooperativeGroup(group)
+    with ranks.together():
         if group.rank() == 1:
-            team.executor(wl.LoadConfig()).run([])
+            ranks.executor(wl.LoadConfig()).run([])
 
 
 def test_ranks_that_make_different_calls(refused):

@@ -36,7 +36,7 @@ def same_error(kind, source, **options):
 
 
 @pytest.mark.parametrize("reader", ["auto", "pread", "direct", "mapped"])
-@pytest.mark.parametrize("options", [{}, TP2, TP2 | {"dtype": "float16"}], ids=["whole", "cut", "cast"])
+@pytest.mark.parametrize("options", [{}, TP2, TP2 | {"dtype": "float16"}], ids=["whole", "shard", "cast"])
 def test_copies_and_casts(tmp_path, small_slots, options, reader):
     tiny.save_llama(tmp_path, shards=2, **WIDE)
     check(tmp_path, reader=reader, **options)

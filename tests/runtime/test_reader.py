@@ -44,7 +44,7 @@ def calls(monkeypatch):
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: seen.add(name) or original(*args))
 
-    for name in ("read_into", "read_direct", "read_in_place", "window"):
+    for name in ("read_into", "read_direct", "read_in_place", "mapped"):
         spy(DiskFile, name)
     return seen
 
@@ -86,7 +86,7 @@ def layouts(draw):
         optional={
             "BUFFER_BYTES": st.just(1000),
             "_TILE": st.sampled_from([300, 1000]),
-            "_WINDOW": st.just(2000),
+            "_MAPPED_BYTES": st.just(2000),
             "_REMOTE_REQUEST": st.just(333),
             "_LOCAL_GAP": st.just(8),
             "_REMOTE_GAP": st.just(8),
@@ -119,14 +119,14 @@ def test_every_method_gives_the_same_bits(shared, method, layout, start, dtypes,
     [
         ("auto", True, WHOLE, "read_into"),
         ("auto", False, WHOLE, "read_in_place"),
-        ("auto", True, COLUMNS, "window"),
-        ("auto", False, COLUMNS, "window"),
+        ("auto", True, COLUMNS, "mapped"),
+        ("auto", False, COLUMNS, "mapped"),
         ("auto", False, {"start": 0, "shape": (8, 4096), "strides": (100_000, 1)}, "read_into"),
         ("auto", True, {"start": 0, "shape": (100_000,), "strides": (2,)}, "read_into"),
         ("pread", False, WHOLE, "read_into"),
         ("pread", True, COLUMNS, "read_into"),
         ("direct", True, COLUMNS, "read_direct"),
-        ("mapped", True, WHOLE, "window"),
+        ("mapped", True, WHOLE, "mapped"),
     ],
 )
 def test_the_choice_of_method(disk, calls, monkeypatch, method, cached, layout, used):
@@ -260,7 +260,7 @@ def test_remote_gaps_are_skipped_only_when_large():
 def test_a_read_outside_the_held_range_does_not_spoil_the_next():
     data = noise(10_000)
     storage = Recorded(data, remote=True)
-    with contextlib.closing(reader.Reader([storage])) as shared, shared.holding(storage, 100, 1000):
+    with contextlib.closing(reader.Reader([storage])) as shared, shared.buffering(storage, 100, 1000):
         for start in (200, 5000, 300):
             view, target = view_of(storage, start, (10, 10), (20, 1)), torch.zeros(10, 10, dtype=torch.uint8)
             shared.read(Copy(view, target))

@@ -1,5 +1,5 @@
 """Cooperative loading: the ranks of a process group read each byte once, and exchange the pieces."""
 
-from weightlib.cluster.team import Team
+from weightlib.cluster.cooperative_group import CooperativeGroup
 
-__all__ = ["Team"]
+__all__ = ["CooperativeGroup"]

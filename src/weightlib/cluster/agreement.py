@@ -24,7 +24,7 @@ _SAMPLE_BYTES = 64
 _SAMPLING_THREADS = 16
 
 #: An adapter's files, and whatever else decides what it does, such as its config and weight, as JSON values.
-Adapter: TypeAlias = tuple[Checkpoint, object]
+AdapterFacts: TypeAlias = tuple[Checkpoint, object]
 #: The size and checksum of each file of a pre-sharded folder, of which a rank opens only its own.
 Listing: TypeAlias = Mapping[str, tuple[int, str | None]]
 
@@ -37,14 +37,18 @@ class _Subject(NamedTuple):
 
 
 def agree(
-    channel: Channel, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter], listing: Listing | None
+    channel: Channel,
+    checkpoint: Checkpoint,
+    options: LoadConfig,
+    adapters: Sequence[AdapterFacts],
+    listing: Listing | None,
 ) -> Sequence[Storage | int]:
     """Collective. Returns the files in an order that all ranks share, with a size for one that only others have."""
     stated = options.model_dump(mode="json", exclude=_FREE_OPTIONS)
     stated = {name: value for name, value in stated.items() if not name.endswith("_rank")}
     stated |= {"the number of adapters": len(adapters), "whether the source is pre-sharded": listing is not None}
-    everyones = channel.gather_json("agree on options", stated)
-    if differences := list(_option_differences(channel, everyones)):
+    by_rank = channel.gather_json("agree on options", stated)
+    if differences := list(_option_differences(channel, by_rank)):
         raise channel.refuse(ConfigError(*differences))
 
     config = checkpoint.config.raw if checkpoint.config else {}
@@ -57,11 +61,11 @@ def agree(
     return [file for subject in subjects for file in _agree_on(channel, subject)]
 
 
-def _option_differences(channel: Channel, everyones: Sequence[Mapping[str, object]]) -> Iterator[str]:
-    for name in everyones[0]:
-        camps = _camps([json.dumps(options.get(name), sort_keys=True) for options in everyones])
-        if len(camps) > 1:
-            values = "; ".join(f"{value} on {channel.name(ranks)}" for value, ranks in camps.items())
+def _option_differences(channel: Channel, by_rank: Sequence[Mapping[str, object]]) -> Iterator[str]:
+    for name in by_rank[0]:
+        agreeing = _ranks_by_value([json.dumps(options.get(name), sort_keys=True) for options in by_rank])
+        if len(agreeing) > 1:
+            values = "; ".join(f"{value} on {channel.name(ranks)}" for value, ranks in agreeing.items())
             yield f"the ranks disagree on {name}: {values}. Give every rank of the group the same options"
 
 
@@ -100,11 +104,11 @@ def _agree_on_shares(channel: Channel, subject: _Subject, listing: Listing) -> l
 
 
 def _compare(channel: Channel, subject: _Subject, names: Sequence[str], facts: Mapping[str, object]) -> None:
-    everyones = channel.gather_json("compare", {what: _digest(fact) for what, fact in facts.items()})
+    by_rank = channel.gather_json("compare", {what: _digest(fact) for what, fact in facts.items()})
     for what in facts:
-        camps = _camps([digests[what] for digests in everyones]).values()
-        if len(camps) > 1:
-            sides = "; ".join(f"{names[ranks[0]]} on {channel.name(ranks)}" for ranks in camps)
+        agreeing = _ranks_by_value([digests[what] for digests in by_rank]).values()
+        if len(agreeing) > 1:
+            sides = "; ".join(f"{names[ranks[0]]} on {channel.name(ranks)}" for ranks in agreeing)
             raise channel.refuse(
                 subject.error(
                     f"the ranks' {subject.label}s differ in their {what}: {sides}. "
@@ -150,12 +154,11 @@ def _sample(tensors: Sequence[StoredTensor]) -> dict[str, str]:
     return samples
 
 
-def _camps(values: Sequence[str]) -> dict[str, list[int]]:
-    """The ranks that hold each value."""
-    camps = defaultdict(list)
+def _ranks_by_value(values: Sequence[str]) -> dict[str, list[int]]:
+    ranks = defaultdict(list)
     for rank, value in enumerate(values):
-        camps[value].append(rank)
-    return camps
+        ranks[value].append(rank)
+    return ranks
 
 
 def _digest(value: object) -> str:

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 
 import numpy as np
 import torch
+from typing_extensions import override
 
 from weightlib.checkpoint import Storage
 from weightlib.cluster.addresses import Addresses
@@ -41,6 +42,7 @@ class CooperativeExecutor(Executor):
         super().__init__(options.reader, compute=options.compute)
         self._channel, self._agreed, self._options = channel, agreed, options
 
+    @override
     def run(self, tasks: Sequence[Task]) -> None:
         channel = self._channel
         with channel.together():
@@ -57,10 +59,10 @@ class CooperativeExecutor(Executor):
                 contextlib.closing(_Backlog(lambda batch: self.perform(batch, reader), written)) as backlog,
                 progress_bar(lambda: inbox.nbytes, self._options.progress) as bar,
             ):
-                wire = _Wire(channel, inbox, outbox, schedule.rounds, device)
+                buffers = _ExchangeBuffers(channel, inbox, outbox, schedule.rounds, device)
                 for round_ in range(rounds):
                     if round_ < schedule.rounds:
-                        wire.exchange(round_)
+                        buffers.exchange(round_)
                     else:
                         channel.gather("keep in step")
                     for task, held in inbox.take_ready(round_):
@@ -91,8 +93,8 @@ def _unstacked(tasks: Iterable[Task]) -> Iterator[Task]:
         yield from map(CopyTask, task.copies()) if isinstance(task, StackTask) else (task,)
 
 
-class _Wire:
-    """The buffers of the exchange, allocated before it starts."""
+class _ExchangeBuffers:
+    """Allocated before the exchange starts."""
 
     def __init__(self, channel: Channel, inbox: Inbox, outbox: Outbox, rounds: int, device: torch.device) -> None:
         self._channel, self._inbox, self._outbox, self._device = channel, inbox, outbox, device

@@ -23,7 +23,7 @@ _DUE_STEPS = 1 << 30
 
 
 @dataclass(slots=True)
-class _Parcel:
+class _PackedView:
     """The packed bytes of one view."""
 
     pattern: Pattern
@@ -38,7 +38,7 @@ class _Parcel:
 
 class _Delivery(NamedTuple):
     sender: int
-    parcel: _Parcel
+    packed: _PackedView
     offset: int
     nbytes: int
 
@@ -47,7 +47,7 @@ class Inbox:
     """Holds each view's bytes from their arrival until the last task that needs them has been handed out."""
 
     def __init__(self, tasks: Sequence[Task], addresses: Addresses) -> None:
-        self._parcels: dict[object, _Parcel] = {}
+        self._packed: dict[object, _PackedView] = {}
         self._needs: list[tuple[Task, list[object]]] = []
         self._deliveries: dict[int, list[_Delivery]] = defaultdict(list)
         self._ready: dict[int, list[tuple[Task, list[object]]]] = defaultdict(list)
@@ -57,10 +57,10 @@ class Inbox:
             keys: list[object] = []
             for view in task.views():
                 key = view.key
-                if key not in self._parcels and (packed := addresses.pattern_of(view)):
-                    self._parcels[key] = _Parcel(*packed, view, due=done * _DUE_STEPS // max(self.nbytes, 1))
-                if key in self._parcels:
-                    self._parcels[key].users += 1
+                if key not in self._packed and (found := addresses.pattern_of(view)):
+                    self._packed[key] = _PackedView(*found, view, due=done * _DUE_STEPS // max(self.nbytes, 1))
+                if key in self._packed:
+                    self._packed[key].users += 1
                     keys.append(key)
             self._needs.append((task, keys))
             done += task.nbytes
@@ -68,23 +68,23 @@ class Inbox:
     def spans(self) -> Spans:
         """A view with several users is listed twice, so that the schedule has it read once and kept."""
         rows = [
-            (parcel.pattern.start, parcel.pattern.stop, parcel.due)
-            for parcel in self._parcels.values()
-            for _ in range(min(parcel.users, 2))
+            (packed.pattern.start, packed.pattern.stop, packed.due)
+            for packed in self._packed.values()
+            for _ in range(min(packed.users, 2))
         ]
         return np.array(rows, dtype=np.int64).reshape(-1, 3)
 
     def order(self, schedule: Schedule, ranks: int) -> list[list[Request]]:
         """What to ask of each rank. It answers in the same order."""
         requests: list[list[Request]] = [[] for _ in range(ranks)]
-        for parcel in self._parcels.values():
+        for packed in self._packed.values():
             offset = 0
-            for start, stop, reader, round_ in schedule.overlapping(parcel.pattern.start, parcel.pattern.stop):
-                parts = list(parcel.pattern.clipped(start, stop))
+            for start, stop, reader, round_ in schedule.overlapping(packed.pattern.start, packed.pattern.stop):
+                parts = list(packed.pattern.clipped(start, stop))
                 if nbytes := sum(part.nbytes for part in parts):
                     requests[reader] += [(round_, part) for part in parts]
-                    self._deliveries[round_].append(_Delivery(reader, parcel, offset, nbytes))
-                    parcel.arrival = max(parcel.arrival or 0, round_)
+                    self._deliveries[round_].append(_Delivery(reader, packed, offset, nbytes))
+                    packed.arrival = max(packed.arrival or 0, round_)
                     offset += nbytes
         for deliveries in self._deliveries.values():
             deliveries.sort(key=lambda delivery: delivery.sender)
@@ -94,10 +94,10 @@ class Inbox:
         """Give each task its round. Those that wait for nothing are spread evenly, to overlap the exchange."""
         done = 0
         for task, keys in self._needs:
-            arrivals = {key: arrival for key in keys if (arrival := self._parcels[key].arrival) is not None}
+            arrivals = {key: arrival for key in keys if (arrival := self._packed[key].arrival) is not None}
             if not arrivals:
                 self._ready[done * rounds // (self.nbytes + 1)].append((task, []))
-            elif not self._receive_in_place(task, self._parcels[keys[0]], device):
+            elif not self._receive_in_place(task, self._packed[keys[0]], device):
                 self._ready[max(arrivals.values())].append((task, [key for key in keys if key in arrivals]))
             done += task.nbytes
 
@@ -110,10 +110,10 @@ class Inbox:
     def unpack(self, round_: int, incoming: torch.Tensor) -> None:
         position = 0
         with torch.inference_mode():
-            for _, parcel, offset, nbytes in self._deliveries.pop(round_, []):
-                if parcel.data is None:
-                    parcel.data = allocate((parcel.pattern.nbytes,), torch.uint8, incoming.device)
-                parcel.data[offset : offset + nbytes] = incoming[position : position + nbytes]
+            for _, packed, offset, nbytes in self._deliveries.pop(round_, []):
+                if packed.data is None:
+                    packed.data = allocate((packed.pattern.nbytes,), torch.uint8, incoming.device)
+                packed.data[offset : offset + nbytes] = incoming[position : position + nbytes]
                 position += nbytes
 
     def take_ready(self, round_: int) -> Iterator[tuple[Task, int]]:
@@ -124,21 +124,21 @@ class Inbox:
         for task, keys in self._ready.pop(round_, []):
             held: dict[object, View] = {}
             for key in keys:
-                parcel = self._parcels[key]
-                assert parcel.data is not None
-                held[key] = view_in(parcel.data, parcel.view, parcel.strides)
-                parcel.users -= 1
-                if not parcel.users:
-                    parcel.data = None
-            yield served(task, held), sum(self._parcels[key].pattern.nbytes for key in held)
+                packed = self._packed[key]
+                assert packed.data is not None
+                held[key] = view_in(packed.data, packed.view, packed.strides)
+                packed.users -= 1
+                if not packed.users:
+                    packed.data = None
+            yield served(task, held), sum(self._packed[key].pattern.nbytes for key in held)
 
-    def _receive_in_place(self, task: Task, parcel: _Parcel, device: torch.device) -> bool:
+    def _receive_in_place(self, task: Task, packed: _PackedView, device: torch.device) -> bool:
         """Let a plain copy's bytes be unpacked into its target, which leaves the task nothing to do."""
-        if not isinstance(task, CopyTask) or parcel.users > 1:
+        if not isinstance(task, CopyTask) or packed.users > 1:
             return False
         view, target = task.copy
-        packed = parcel.strides == row_major(view.shape) and target.is_contiguous()
-        if not packed or (target.dtype, target.device) != (view.tensor.dtype, device):
+        is_dense = packed.strides == row_major(view.shape) and target.is_contiguous()
+        if not is_dense or (target.dtype, target.device) != (view.tensor.dtype, device):
             return False
-        parcel.data = target.as_strided((target.numel(),), (1,)).view(torch.uint8)
+        packed.data = target.as_strided((target.numel(),), (1,)).view(torch.uint8)
         return True

@@ -68,13 +68,13 @@ class Outbox:
                 part.result()
         if reads:
             nbytes = reads[-1].position + reads[-1].pattern.nbytes
-            self._cut(self._asked.pop(round_), reads, self._buffers[round_ % ROUNDS_AHEAD][:nbytes], outgoing)
+            self._gather_shards(self._asked.pop(round_), reads, self._buffers[round_ % ROUNDS_AHEAD][:nbytes], outgoing)
         self._start(round_ + ROUNDS_AHEAD)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _cut(
+    def _gather_shards(
         self, asked: Sequence[tuple[int, Pattern]], reads: Sequence[_Read], data: torch.Tensor, outgoing: torch.Tensor
     ) -> None:
         if self._uploaded is not None:

@@ -16,7 +16,7 @@ from weightlib.runtime.executor import Executor
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-    from weightlib.cluster import Team
+    from weightlib.cluster import CooperativeGroup
 
 
 def lone_executor(options: LoadConfig, progress: bool = False) -> Executor:
@@ -37,23 +37,23 @@ class LoadGroup:
 
     def __init__(self, group: "ProcessGroup | None", device: torch.device = CPU) -> None:
         """`device` is where this rank loads to."""
-        self._team: Team | None = None
+        self._ranks: CooperativeGroup | None = None
         if group is not None:
             from weightlib import cluster
 
-            self._team = cluster.Team(group, device)
+            self._ranks = cluster.CooperativeGroup(group, device)
 
     @property
     def is_alone(self) -> bool:
-        return self._team is None
+        return self._ranks is None
 
     def most(self, number: int) -> int:
         """The largest of the ranks' numbers."""
-        return self._team.most(number) if self._team else number
+        return self._ranks.most(number) if self._ranks else number
 
     def together(self) -> AbstractContextManager[object]:
         """An error in the block, on any rank, is raised on all."""
-        return self._team.together() if self._team else nullcontext()
+        return self._ranks.together() if self._ranks else nullcontext()
 
     def executor(self, plan: RankPlan, source: Checkpoint | None = None) -> Executor:
         """Raises unless all ranks are loading the same thing. Each must then run it the same number of times.
@@ -61,9 +61,9 @@ class LoadGroup:
         `source` is what will be read, if that is not the plan's own checkpoint.
         """
         options = plan.config
-        if self._team is None:
+        if self._ranks is None:
             return lone_executor(options, options.progress)
         checkpoint = plan.checkpoint if source is None else source
         adapters = [(a.checkpoint, [a.settings, a.weight]) for a in plan.adapters if plan.rank_files is None]
-        self._team.agree(checkpoint, options, adapters, plan.rank_files)
-        return self._team.executor(options)
+        self._ranks.agree(checkpoint, options, adapters, plan.rank_files)
+        return self._ranks.executor(options)

@@ -34,7 +34,7 @@ class _Batch:
             yield from task.views()
 
     def run(self, transfer: Transfer) -> None:
-        with self.reader.holding(self.storage, self.start, self.stop):
+        with self.reader.buffering(self.storage, self.start, self.stop):
             for task in self.tasks:
                 task.run(transfer)
 

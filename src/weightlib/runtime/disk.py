@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import override
 
 from weightlib.lazy.local_handle import LocalHandle
 from weightlib.lazy.storage import Handle, Storage
@@ -47,6 +48,7 @@ class DiskFile(Handle):
         self._direct_fd: int | None = None
         self._refuses_direct = False
 
+    @override
     def read_into(self, offset: int, buffer: memoryview) -> None:
         self._handle.read_into(offset, buffer)
 
@@ -97,16 +99,17 @@ class DiskFile(Handle):
         return True
 
     @contextlib.contextmanager
-    def window(self, offset: int, nbytes: int) -> Iterator["Window"]:
+    def mapped(self, offset: int, nbytes: int) -> Iterator["MappedRange"]:
         """A range of the file, mapped until the block ends."""
         skip = offset % linux.PAGE
         address = linux.map_file(self._handle.fd, offset - skip, skip + nbytes)
         try:
-            yield Window(self._handle.fd, None if address is None else address + skip - offset)
+            yield MappedRange(self._handle.fd, None if address is None else address + skip - offset)
         finally:
             if address is not None:
                 linux.unmap(address, skip + nbytes)
 
+    @override
     def close(self) -> None:
         if self._probe is not None:
             linux.unmap(self._probe, self._size + _PAST_END)
@@ -132,7 +135,7 @@ class DiskFile(Handle):
             return self._direct_fd
 
 
-class Window:
+class MappedRange:
     def __init__(self, fd: int, origin: int | None) -> None:
         self._fd = fd
         #: Where the file's first byte would be, or `None` if mapping was refused.

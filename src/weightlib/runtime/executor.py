@@ -21,9 +21,9 @@ from weightlib.runtime.tasks import CopyTask, Fill, Task, Transfer, tasks_for
 from weightlib.runtime.workers import Budget, run_in_threads
 
 SCRATCH_BYTES = 40 << 20
-_SLIGHT_BYTES = 256 << 10
+_SMALL_TASK_BYTES = 256 << 10
 #: malloc holds about 20 MiB for each, and with more they would mostly wait for the GIL.
-_HUNGRY_THREADS = 4
+_LARGE_SCRATCH_THREADS = 4
 _PARALLEL_DOWNLOADS = 4
 
 
@@ -103,36 +103,36 @@ def _run_on_cpu(tasks: Sequence[Task], reader: Reader, transfer: Transfer, bar: 
 
     def work(task: Task) -> None:
         scratch = task.scratch_bytes
-        with budget.reserve(scratch) if scratch >= _SLIGHT_BYTES else contextlib.nullcontext():
+        with budget.reserve(scratch) if scratch >= _SMALL_TASK_BYTES else contextlib.nullcontext():
             task.run(transfer)
         if bar is not None:
             bar(task.nbytes)
 
-    slight, usual, hungry = _by_weight(tasks, reader)
-    most = max((task.scratch_bytes for task in usual), default=0)
-    run_in_threads(work, usual, reader.threads, for_one=slight, scratch=most)
-    if hungry:
-        needs = sorted(task.scratch_bytes for task in hungry)
-        threads = min(max(SCRATCH_BYTES // needs[len(needs) // 2], 1), _HUNGRY_THREADS)
-        run_in_threads(work, hungry, threads, scratch=needs[-1])
+    small, ordinary, large_scratch = _by_size(tasks, reader)
+    most = max((task.scratch_bytes for task in ordinary), default=0)
+    run_in_threads(work, ordinary, reader.threads, for_one=small, scratch=most)
+    if large_scratch:
+        needs = sorted(task.scratch_bytes for task in large_scratch)
+        threads = min(max(SCRATCH_BYTES // needs[len(needs) // 2], 1), _LARGE_SCRATCH_THREADS)
+        run_in_threads(work, large_scratch, threads, scratch=needs[-1])
 
 
-def _by_weight(tasks: Sequence[Task], reader: Reader) -> tuple[list[Task], list[Task], list[Task]]:
+def _by_size(tasks: Sequence[Task], reader: Reader) -> tuple[list[Task], list[Task], list[Task]]:
     """The tasks for one thread, those for all, and those for a few.
 
-    Slight tasks are mostly Python, so several threads would only hand the GIL around. Hungry ones need much
-    memory, which malloc then keeps for the thread that freed it.
+    Small tasks are mostly Python, so several threads would only hand the GIL around. Large scratch memory is kept
+    by malloc for the thread that freed it.
     """
-    slight: list[Task] = []
-    usual: list[Task] = []
-    hungry: list[Task] = []
+    small: list[Task] = []
+    ordinary: list[Task] = []
+    large_scratch: list[Task] = []
     for task in tasks:
         scratch = task.scratch_bytes
         if scratch * reader.threads > SCRATCH_BYTES:
-            hungry.append(task)
+            large_scratch.append(task)
         else:
-            (usual if reader.waits or max(scratch, task.nbytes) >= _SLIGHT_BYTES else slight).append(task)
-    return slight, usual, hungry
+            (ordinary if reader.waits or max(scratch, task.nbytes) >= _SMALL_TASK_BYTES else small).append(task)
+    return small, ordinary, large_scratch
 
 
 def stored_bytes(tensor: StoredTensor) -> bytes:

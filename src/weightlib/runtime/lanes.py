@@ -57,15 +57,15 @@ class Lane:
             numbers.append(len(sizes))
             sizes.append(nbytes)
             end = position + nbytes
-        cut = landed.split_with_sizes(sizes)
+        spans = landed.split_with_sizes(sizes)
         targets, sources = [], []
         for number, (position, _, target) in zip(numbers, parts, strict=True):
             if target.is_contiguous():
                 targets.append(target)
-                sources.append(cut[number])
+                sources.append(spans[number])
             else:
                 # torch needs each element on a multiple of its size.
-                source = cut[number].clone() if position % target.itemsize else cut[number]
+                source = spans[number].clone() if position % target.itemsize else spans[number]
                 target.copy_(source.view(target.dtype).view(target.shape))
         if targets:
             # One kernel for all, as long as all are dense and have one dtype.

@@ -21,7 +21,7 @@ import torch
 from weightlib.lazy.storage import Handle, Storage
 from weightlib.lazy.views import Copy, View
 from weightlib.runtime.convert import convert
-from weightlib.runtime.disk import BLOCK, DiskFile, Window
+from weightlib.runtime.disk import BLOCK, DiskFile, MappedRange
 from weightlib.runtime.handles import Handles
 from weightlib.runtime.host import local_ranks, usable_cpus
 from weightlib.runtime.memory import Scratch, bytes_of
@@ -35,7 +35,7 @@ _TILE = 1 << 20
 #: A back end may hold a copy of each reply.
 _REMOTE_REQUEST = 4 << 20
 #: The most that a thread maps at once.
-_WINDOW = 32 << 20
+_MAPPED_BYTES = 32 << 20
 #: Skipping a gap costs a request, which is only worth it from these sizes.
 _LOCAL_GAP = 32 << 10
 _REMOTE_GAP = 1 << 20
@@ -50,7 +50,7 @@ _TRIAL_SECONDS = 0.5
 _SAMPLED_FILES = 8
 
 
-class _Held(NamedTuple):
+class _BufferedRange(NamedTuple):
     """A range of a storage that is in this thread's buffer, from `position` on."""
 
     storage: Storage
@@ -61,7 +61,7 @@ class _Held(NamedTuple):
 
 class _PerThread(threading.local):
     scratch: Scratch | None = None
-    held: _Held | None = None
+    buffered: _BufferedRange | None = None
 
 
 class Reader:
@@ -94,7 +94,7 @@ class Reader:
         view, target = copy
         storage = view.tensor.storage
         assert isinstance(storage, Storage)
-        if not target.numel() or self._read_held(copy):
+        if not target.numel() or self._read_buffered(copy):
             return
         runs = Runs.of(view)
         with self._handles.of(storage) as handle:
@@ -126,24 +126,24 @@ class Reader:
         with self._handles.of(storage) as file:
             if not (isinstance(file, DiskFile) and file.is_cached(starts[-1], span)):
                 return False
-            with file.window(starts[0], starts[-1] + span - starts[0]) as window:
-                if not window.gather(starts, runs.steps(), runs.length, address):
+            with file.mapped(starts[0], starts[-1] + span - starts[0]) as mapped:
+                if not mapped.gather(starts, runs.steps(), runs.length, address):
                     return False
         self._count(nbytes)
         return True
 
     @contextlib.contextmanager
-    def holding(self, storage: Storage, start: int, stop: int) -> Iterator[None]:
+    def buffering(self, storage: Storage, start: int, stop: int) -> Iterator[None]:
         """Fetch up to `BUFFER_BYTES` in one request, to serve this thread's reads inside the block."""
         with self._handles.of(storage) as handle:
             nbytes, on_disk = stop - start, isinstance(handle, DiskFile)
             direct = isinstance(handle, DiskFile) and self._wants_direct(handle, start, nbytes)
             if direct or not on_disk:
-                self._thread.held = _Held(storage, start, stop, self._fetch(handle, start, nbytes, direct))
+                self._thread.buffered = _BufferedRange(storage, start, stop, self._fetch(handle, start, nbytes, direct))
         try:
             yield
         finally:
-            self._thread.held = None
+            self._thread.buffered = None
 
     def close(self) -> None:
         self._handles.close()
@@ -172,14 +172,14 @@ class Reader:
         file.prefetch(start, nbytes)
         return False
 
-    def _read_held(self, copy: Copy) -> bool:
-        held, view = self._thread.held, copy.view
-        if held is None:
+    def _read_buffered(self, copy: Copy) -> bool:
+        buffered, view = self._thread.buffered, copy.view
+        if buffered is None:
             return False
-        if view.tensor.storage is held.storage and held.start <= view.start <= held.stop - view.span:
-            self._unpack(copy, held.position + view.start - held.start)
+        if view.tensor.storage is buffered.storage and buffered.start <= view.start <= buffered.stop - view.span:
+            self._unpack(copy, buffered.position + view.start - buffered.start)
             return True
-        self._thread.held = None  # This read will reuse the buffer.
+        self._thread.buffered = None  # This read will reuse the buffer.
         return False
 
     def _read_directly(self, file: DiskFile, copy: Copy) -> None:
@@ -212,7 +212,7 @@ class Reader:
         if not self._can_gather or (runs.length < _SHORT_RUN and not skip_gaps and copy.view.nbytes > tile):
             self._read_plainly(file, copy, skip_gaps, _TILE)
             return
-        for part in copy.split(_WINDOW, count_gaps=True):
+        for part in copy.split(_MAPPED_BYTES, count_gaps=True):
             start, span = part.view.start, part.view.span
             if not file.is_cached(start, span):
                 if skip_gaps and self._method == "auto":
@@ -220,20 +220,20 @@ class Reader:
                     self._read_plainly(file, part, skip_gaps, _TILE)
                     continue
                 file.prefetch(start, span)
-            with file.window(start, span) as window:
-                gathered = self._gather(window, part, tile)
+            with file.mapped(start, span) as mapped:
+                gathered = self._gather(mapped, part, tile)
             if gathered:
                 self._count(part.view.nbytes)
             else:
                 self._can_gather = False
                 self._read_plainly(file, part, skip_gaps, _TILE)
 
-    def _gather(self, window: Window, copy: Copy, tile: int) -> bool:
+    def _gather(self, mapped: MappedRange, copy: Copy, tile: int) -> bool:
         in_place = _takes_bytes(copy)
         for piece, part in copy.split(tile if in_place else min(tile, _TILE)):
             runs = Runs.of(piece)
             destination = part.data_ptr() if in_place else self._scratch.address
-            if not window.gather([piece.start], runs.steps(), runs.length, destination):
+            if not mapped.gather([piece.start], runs.steps(), runs.length, destination):
                 return False
             if not in_place:
                 self._convert_packed(piece, part)

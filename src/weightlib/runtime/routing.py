@@ -45,7 +45,7 @@ def destinations(task: Task) -> set[torch.device]:
     return {task.target.device if isinstance(task, ZeroTask) else CPU}
 
 
-class _Job(NamedTuple):
+class _DeviceJob(NamedTuple):
     run: Callable[[], None]
     nbytes: int
 
@@ -71,7 +71,7 @@ class Router:
                 for_cpu.append(task)
         jobs = [job for device, own in by_device.items() for job in self._open(device, own)]
 
-        def work(job: _Job) -> None:
+        def work(job: _DeviceJob) -> None:
             job.run()
             if advance is not None:
                 advance(job.nbytes)
@@ -104,7 +104,7 @@ class Router:
             )
         return not isinstance(task, StepTask) or task.device != CPU
 
-    def _open(self, device: torch.device, tasks: Sequence[Task]) -> list[_Job]:
+    def _open(self, device: torch.device, tasks: Sequence[Task]) -> list[_DeviceJob]:
         """Open a pipeline for the tasks that write to `device`."""
         nbytes = sum(task.nbytes for task in tasks)
         pipeline = Pipeline(device, nbytes, self._lanes.setdefault(device, []), self._reader, self._thread)
@@ -119,8 +119,10 @@ class Router:
                 computed.append(task)
         with collector_paused():
             shipments = pipeline.pack(plain)
-        jobs = [_Job(partial(pipeline.ship, shipment), shipment.nbytes) for shipment in shipments]
-        jobs += [_Job(partial(waves.run, wave), sum(task.nbytes for task in wave)) for wave in waves.divide(computed)]
+        jobs = [_DeviceJob(partial(pipeline.ship, shipment), shipment.nbytes) for shipment in shipments]
+        jobs += [
+            _DeviceJob(partial(waves.run, wave), sum(task.nbytes for task in wave)) for wave in waves.divide(computed)
+        ]
         pipeline.open([job.nbytes for job in jobs] + [0] * (len(tasks) - len(plain) - len(computed)))
         return jobs
 

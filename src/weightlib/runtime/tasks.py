@@ -15,7 +15,7 @@ from weightlib.lazy.storage import Storage, StoredTensor
 from weightlib.lazy.tensor import Computed, Lazy, Patch, Stack, covering, in_memory
 from weightlib.lazy.views import Copy, View, copy_of
 from weightlib.runtime.devices import CPU
-from weightlib.runtime.tiles import Wanted, boxes, tiles
+from weightlib.runtime.tiles import ResultPart, boxes, tiles
 from weightlib.splits import Run
 
 COPY_BYTES = 16 << 20
@@ -129,7 +129,7 @@ class StepTask(NamedTuple):
     step: Step
     element: int
     box: Box
-    wanted: Sequence[Wanted]
+    wanted: Sequence[ResultPart]
     #: Where the function runs.
     device: torch.device = CPU
 
@@ -180,7 +180,7 @@ class StepTask(NamedTuple):
             yield tile, fresh
             previous = tile
 
-    def _parts(self, box: Box) -> Iterator[Wanted]:
+    def _parts(self, box: Box) -> Iterator[ResultPart]:
         """The wanted parts inside `box`, with indices that count from its corner."""
         for result, runs, target in self.wanted:
             pieces = []
@@ -192,7 +192,7 @@ class StepTask(NamedTuple):
                     pieces.append([(0, run)])
             for piece in itertools.product(*pieces):
                 region = tuple(slice(position, position + run.size) for position, run in piece)
-                yield Wanted(result, tuple(run for _, run in piece), target[region] if region else target)
+                yield ResultPart(result, tuple(run for _, run in piece), target[region] if region else target)
 
     def _check(self, tile: Box, results: Sequence[torch.Tensor]) -> None:
         # Strided copies would read the wrong elements of a misshapen result without complaint.
@@ -204,7 +204,7 @@ class StepTask(NamedTuple):
 
 def tasks_for(fills: Iterable[Fill], steps_on: torch.device = CPU) -> Iterator[Task]:
     """Tasks that together write every element of every target once."""
-    wanted: dict[tuple[Step, int], list[Wanted]] = defaultdict(list)
+    wanted: dict[tuple[Step, int], list[ResultPart]] = defaultdict(list)
     for lazy, tensor in fills:
         if lazy.shape != tensor.shape:
             raise ValueError(f"cannot write shape {lazy.shape} into shape {tuple(tensor.shape)}")
@@ -272,10 +272,10 @@ def _want(
     source: Computed,
     runs: tuple[Run, ...],
     target: torch.Tensor,
-    wanted: dict[tuple[Step, int], list[Wanted]],
+    wanted: dict[tuple[Step, int], list[ResultPart]],
 ) -> None:
     if not source.step.batch:
-        wanted[source.step, 0].append(Wanted(source.result, runs, target))
+        wanted[source.step, 0].append(ResultPart(source.result, runs, target))
         return
     for index, element in _elements(runs[0], target):
-        wanted[source.step, index].append(Wanted(source.result, runs[1:], element))
+        wanted[source.step, index].append(ResultPart(source.result, runs[1:], element))

@@ -12,7 +12,7 @@ from weightlib.lazy.steps import Box, Step
 from weightlib.splits import Run
 
 
-class Wanted(NamedTuple):
+class ResultPart(NamedTuple):
     """A part of a step's result, and where it goes. `target` has the result's axes."""
 
     result: int
@@ -20,7 +20,7 @@ class Wanted(NamedTuple):
     target: torch.Tensor
 
 
-def boxes(step: Step, parts: Sequence[Wanted]) -> Iterator[Box]:
+def boxes(step: Step, parts: Sequence[ResultPart]) -> Iterator[Box]:
     """Disjoint boxes, aligned to the step's grain, that cover the wanted parts."""
     spans: list[list[range]] = [[] for _ in step.shape]
     for part in parts:

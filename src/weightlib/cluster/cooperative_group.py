@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from weightlib.checkpoint import Checkpoint, Storage
-from weightlib.cluster.agreement import Adapter, Listing, agree
+from weightlib.cluster.agreement import AdapterFacts, Listing, agree
 from weightlib.cluster.channel import Channel
 from weightlib.cluster.cooperative import CooperativeExecutor
 from weightlib.options import LoadConfig
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 
-class Team:
+class CooperativeGroup:
     """Every rank of `group` must make the same calls in the same order, unless it fails inside `together`."""
 
     def __init__(self, group: "ProcessGroup", device: torch.device = CPU) -> None:
@@ -35,7 +35,11 @@ class Team:
             return max(map(int, self._channel.gather_json("count", number)))
 
     def agree(
-        self, checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[Adapter], listing: Listing | None = None
+        self,
+        checkpoint: Checkpoint,
+        options: LoadConfig,
+        adapters: Sequence[AdapterFacts],
+        listing: Listing | None = None,
     ) -> None:
         """Check that all ranks load the same thing. Only the files agreed on last are read cooperatively."""
         self._agreed.clear()
