@@ -103,6 +103,7 @@ def with_entry(name, key, entry):
         (CT, {"sparsity_config": {"format": "sparse-24-bitmask", "targets": ["re:mtp.*"]}}),
         (CT, with_entry(CT, "config_groups", {"b": {"targets": ["re:mtp.*"], "weights": {"type": "codebook"}}})),
         ("quant/modelopt-mixed", with_entry("quant/modelopt-mixed", "quantized_layers", {"mtp": {"quant_algo": "X"}})),
+        (QUARK, {"algo_config": {"name": "smooth", "alpha": 1}}),
         (QUARK, with_entry(QUARK, "layer_quant_config", {"mtp.*": {"weight": {"dtype": "mx9"}}})),
     ],
 )

@@ -1,6 +1,7 @@
 """Every sample equals its producer's values, at every cut that its sizes allow."""
 
 import json
+import pickle
 import re
 from dataclasses import replace
 from functools import lru_cache
@@ -12,6 +13,7 @@ import weightlib as wl
 from tests.quant.samples import FULL, SMALL, parts_of, producer_values
 from tests.support import tiny
 from tests.support.samples import sample
+from weightlib.tools import shard
 from weightlib.weights.quant import restore_format
 
 #: For packed data: the TP sizes out of 1, 2 and 4 that work in the checkpoint layout, and in the fused one.
@@ -141,6 +143,20 @@ def test_a_share_is_itself_a_valid_checkpoint(name):
             wl.plan(smaller)
     else:
         tiny.assert_same(wl.load(smaller), share)
+
+
+@pytest.mark.parametrize("name", [n for n in SMALL if re.search("quark|torchao|mixed|w4a[8f]|bnb-int8", n)])
+def test_a_presharded_and_pickled_share_decodes_and_reloads(name, tmp_path):
+    options = {"layout": "fused", "tp_size": 2}
+    shard(sample(name), tmp_path / "cut", **options)
+    weights = pickle.loads(pickle.dumps(wl.load(tmp_path / "cut", tp_rank=1, **options)))
+    plan = pickle.loads(pickle.dumps(wl.plan(sample(name), tp_rank=1, dequantize=True, dtype="float32", **options)))
+    plain = plan.run()
+    for module, values in expected_share(name, tp_rank=1, **options).items():
+        assert_equals_producer(name, weights.dequantize(module), values)
+        assert_equals_producer(name, plain[f"{module}.weight"], values)
+    weights.reload(sample(name)).reload(iter(parts_of(name)[0].items()))
+    tiny.assert_same(weights, wl.load(sample(name), tp_rank=1, **options))
 
 
 @pytest.mark.parametrize("name", ["ct-w4a16-asym", "gptq-int4-descact", "bnb-nf4-dq"])

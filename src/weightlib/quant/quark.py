@@ -17,8 +17,7 @@ from weightlib.weights.contents import FLOATS
 
 _ORIGIN = "the quark quantization_config"
 _GLOBAL = "global_quant_config"
-#: A spec, or a list in which the second quantizes the scales of the first.
-_AS_STAGES = BeforeValidator(lambda value: [value] if isinstance(value, Mapping) else value or [])
+_AS_LIST = BeforeValidator(lambda value: [value] if isinstance(value, Mapping) else value or [])
 
 
 class WeightSpec(Settings):
@@ -52,8 +51,9 @@ class InputSpec(Settings):
 
 
 class LayerSpec(Settings):
-    weight: Annotated[list[WeightSpec], _AS_STAGES]
-    input_tensors: Annotated[tuple[InputSpec, ...], _AS_STAGES] = ()
+    #: A second spec quantizes the scales of the first.
+    weight: Annotated[list[WeightSpec], _AS_LIST]
+    input_tensors: Annotated[tuple[InputSpec, ...], _AS_LIST] = ()
     bias: Unused = None
 
     @model_validator(mode="after")
@@ -69,8 +69,8 @@ class Export(Settings):
     weight_merge_groups: Unused = None
 
 
-def _folded_into_weights(algorithms: list[dict[str, Any]] | None) -> None:
-    if any(entry.get(key) for entry in algorithms or () for key in ("online_r1_rotation", "r3", "r4")):
+def _folded_into_weights(algorithms: list[dict[str, Any]]) -> None:
+    if any(entry.get(key) for entry in algorithms for key in ("online_r1_rotation", "r3", "r4")):
         raise ValueError("rotations of the activations are not implemented")
 
 
@@ -80,7 +80,7 @@ class QuarkSettings(Settings):
     layer_type_quant_config: dict[str, dict[str, Any]] | None = None
     layer_quant_config: dict[str, dict[str, Any]] | None = None
     export: Export | None = None
-    algo_config: Annotated[list[dict[str, Any]] | None, AfterValidator(_folded_into_weights)] = None
+    algo_config: Annotated[list[dict[str, Any]], _AS_LIST, AfterValidator(_folded_into_weights)] | None = None
 
     def for_module(self, module: str) -> LayerSpec:
         """The module's name, or else the first pattern for it, beats its class, which beats the global spec."""
