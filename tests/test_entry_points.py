@@ -225,3 +225,29 @@ def test_family_overrules_the_config_everywhere(tmp_path, family):
         wl.plan(source)
     for found in results_of_every_entry_point(source, older, tmp_path / "out", family=family):
         tiny.assert_same(found, TENSORS)
+
+
+def test_an_overflow_in_a_cast_is_the_same_error_everywhere(older, tmp_path):
+    name, half = f"{DOWN}.weight", {"dtype": "float16"}
+    tensors = TENSORS | {name: TENSORS[name].index_fill(0, torch.tensor(3), 70000)}
+    source, loaded = tiny.save(tmp_path / "source", tensors, CONFIG), wl.load(older, **half)
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    declared = wl.AtomicWeight("down", [wl.CkptWeightInfo(name)])
+    calls = [
+        lambda: wl.load(source, **half),
+        lambda: wl.load(source, quantize="int8_channel").dequantize(DOWN, "float16"),
+        lambda: wl.load(source).dequantize(DOWN, "float16"),
+        lambda: dict(iter_weights(source, **half)),
+        lambda: wl.load(older, **half).reload(source),
+        lambda: wl.load(older, **half).reload(iter(tensors.items())),
+        lambda: wl.load(older, **half).reload({name: tensors[name]}, partial=True),
+        lambda: wl.load(older, post_process=lambda _, module: module, **half).reload(source),
+        lambda: wl.load_into(module_like(loaded), source),
+        lambda: load_traced(TensorParallelLlama(shapes, 0, 1, torch.float16), source),
+        lambda: load_traced(TensorParallelLlama(shapes, 0, 1, torch.float16), source, trace=False, **half),
+        lambda: declared.load(source, 0, "cpu", wl.LoadConfig(**half)),
+        lambda: shard(source, tmp_path / "out", **half),
+    ]
+    for call in calls:
+        with pytest.raises(wl.ReadError, match=rf"{name}: the value \d+(\.\d+)? overflows torch\.float16; load with"):
+            call()

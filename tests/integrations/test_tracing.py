@@ -293,9 +293,19 @@ def test_giving_a_loaded_tensor_other_memory_is_refused(folder, change):
         load_traced(Engine(lambda _, w: change(w["a"])), folder)
 
 
-def test_a_cast_that_overflows_is_refused():
-    engine = Engine(lambda e, w: e.p.copy_(w["big"]), p=blank(2, dtype=torch.float16))
-    with pytest.raises(ReadError, match="big"):
+@pytest.mark.parametrize(
+    "loader",
+    [
+        lambda e, w: e.p.copy_(w["big"]),
+        lambda e, w: (w["big"].max(), e.p.copy_(w["big"])),
+        lambda e, w: e.p.copy_(w["big"].half() * 1),
+        lambda e, w: e.p.copy_(w["big"].view(torch.uint8).clone().view(torch.float32).half() * 1),
+    ],
+    ids=["traced", "already read", "cast and read", "an untraceable cast"],
+)
+def test_a_cast_that_overflows_is_refused(loader):
+    engine = Engine(loader, p=blank(2, dtype=torch.float16))
+    with pytest.raises(ReadError, match="big: the value 100000 overflows"):
         load_traced(engine, {"big": torch.tensor([1.0, 1e5])})
 
 

@@ -20,6 +20,7 @@ from weightlib.options import LoadConfig
 from weightlib.planner.hooks import REPACKED
 from weightlib.planner.outputs import PackedModule
 from weightlib.planner.share import Share
+from weightlib.runtime.convert import refuse_overflow
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -75,9 +76,9 @@ class Weights(Mapping[str, torch.Tensor]):
         tensors = {o.component: self[o.name].mT if o.transposed else self[o.name] for o in outputs}
         packed = outputs[0].packed
         values = tensors["weight"] if packed is None else packed._dequantize(tensors)
-        return values.to(
-            LoadConfig(dtype=dtype).dtype, memory_format=torch.contiguous_format, copy=packed is None
-        ).contiguous()
+        asked = LoadConfig(dtype=dtype).dtype or values.dtype
+        refuse_overflow(values, asked, f"{module}.weight")
+        return values.to(asked, memory_format=torch.contiguous_format, copy=packed is None).contiguous()
 
     def reload(
         self,

@@ -19,8 +19,15 @@ def convert(target: torch.Tensor, source: torch.Tensor, name: str) -> None:
         target.view(torch.uint8).copy_(source.view(torch.uint8))
         return
     target.copy_(source)
-    if _narrows(source.dtype, target.dtype) and source.numel() and not _surely_fits(target, source):
-        _check_range(source.cpu(), target.dtype, name)
+    if _narrows(source.dtype, target.dtype) and not _sums_to_finite(target):
+        refuse_overflow(source, target.dtype, name)
+
+
+def refuse_overflow(source: torch.Tensor, dtype: torch.dtype, name: str) -> None:
+    """Raise if casting to `dtype` would lose a finite value."""
+    has_values = source.numel() and not source.is_meta
+    if _narrows(source.dtype, dtype) and has_values and not is_within(source, torch.finfo(dtype).max):
+        _check_range(source.cpu(), dtype, name)
 
 
 @cache
@@ -30,11 +37,9 @@ def _narrows(source: torch.dtype, target: torch.dtype) -> bool:
     return (torch.finfo(source) if source.is_floating_point else torch.iinfo(source)).max > torch.finfo(target).max
 
 
-def _surely_fits(target: torch.Tensor, source: torch.Tensor) -> bool:
-    if target.is_cpu and target.itemsize > 1:
-        # A sum is the cheapest pass that an infinity survives. If only the sum overflows, the full test follows.
-        return math.isfinite(target.sum().item())
-    return is_within(source, torch.finfo(target.dtype).max)
+def _sums_to_finite(target: torch.Tensor) -> bool:
+    """On the CPU, a sum is the cheapest pass that an infinity survives. If only the sum overflows, the test follows."""
+    return target.is_cpu and target.itemsize > 1 and math.isfinite(target.sum().item())
 
 
 def _check_range(source: torch.Tensor, dtype: torch.dtype, name: str) -> None:

@@ -24,6 +24,7 @@ from weightlib.integrations.tracing.unread import Cloned, Summed, Unread, planne
 from weightlib.integrations.tracing.writes import Writes
 from weightlib.loading.destination import is_plain
 from weightlib.planner.outputs import Output
+from weightlib.runtime.convert import refuse_overflow
 
 aten = torch.ops.aten
 
@@ -72,7 +73,7 @@ class Tracer:
         with self.lock, unobserved():
             if backing.real is None:
                 self.fallbacks.setdefault(backing.name, reason)
-                backing.real = read(backing.unread, backing.device, self.writes.executor)
+                backing.real = read(backing.name, backing.unread, backing.device, self.writes.executor)
             return tensor.place.on(backing.real)
 
     def expose(self, tensor: torch.Tensor) -> None:
@@ -82,8 +83,11 @@ class Tracer:
     def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.lock, torch._C.DisableTorchFunction():
             operator = func.overloadpacket
-            if operator is aten.copy_ and isinstance(args[1], Placeholder) and self.copy(args[0], args[1]):
-                return args[0]
+            if operator is aten.copy_ and isinstance(args[1], Placeholder):
+                if self.copy(args[0], args[1]):
+                    return args[0]
+                with unobserved():
+                    refuse_overflow(self.real(args[1], "copy_"), args[0].dtype, args[1].backing.name)
             if args and isinstance(args[0], Placeholder):
                 result = self._derive(func, args[0], args[1:], kwargs)
                 if result is not None:

@@ -11,6 +11,7 @@ from weightlib.lazy.geometry import elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.storage import StoredTensor
 from weightlib.lazy.tensor import Computed, Lazy, Patch, Shape, Stack, covering
+from weightlib.runtime.convert import convert
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.tasks import Fill
@@ -121,18 +122,18 @@ def _unchanged(_: Box, tile: torch.Tensor) -> torch.Tensor:
     return tile
 
 
-def read(unread: Unread, device: torch.device, executor: Executor) -> torch.Tensor:
+def read(name: str, unread: Unread, device: torch.device, executor: Executor) -> torch.Tensor:
     """A new tensor whose storage holds `unread`."""
     if isinstance(unread, Lazy):
         return executor.tensors([unread], device)[0]
     if isinstance(unread, Summed):
-        return unread.source.on(read(unread.parent, device, executor)).sum()
+        return unread.source.on(read(name, unread.parent, device, executor)).sum()
     parent, source, layout = unread
     result = layout.on(allocate((layout.nbytes,), torch.uint8, device))
     if fills := planned_copy(parent, source, result, layout):
         executor.fill(fills)
     else:
-        result.copy_(source.on(read(parent, device, executor)))
+        convert(result, source.on(read(name, parent, device, executor)), name)
     return result
 
 
