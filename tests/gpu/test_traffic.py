@@ -1,8 +1,10 @@
 """What crosses the bus, what is allocated and who waits, as the simulator counts them."""
 
 import gc
+import itertools
 import os
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -131,6 +133,25 @@ def test_tensors_move_between_gpus(tmp_path):
     with torch.cuda.stream(torch.cuda.Stream()):
         weights.reload({name: (tensor * 2).cuda().clone() for name, tensor in tensors.items()})
     tiny.assert_same(weights, {name: (tensor * 2).bfloat16() for name, tensor in tensors.items()})
+
+
+def test_a_reload_checks_sources_that_lie_on_several_devices(tmp_path):
+    tensors = tiny.save_llama(tmp_path, seed=1)
+    weights = wl.load(tmp_path, device="cuda:1", dtype="float16")
+    places = itertools.cycle(["cuda:0", "cuda:1", "cpu"])
+    new = {name: (tensor * 2).to(next(places)) for name, tensor in tensors.items()}
+    tiny.assert_same(weights.reload(new), {name: (tensor * 2).half() for name, tensor in tensors.items()})
+    with pytest.raises(wl.ReadError, match="overflows"):
+        weights.reload(new | {"lm_head.weight": (tensors["lm_head.weight"] * 1e9).to("cuda:0")})
+
+
+@pytest.mark.parametrize("call", ["empty", "Stream", "_foreach_copy_"])
+def test_so_little_memory_that_the_driver_fails_is_a_device_error(tmp_path, monkeypatch, call):
+    tiny.save_llama(tmp_path)
+    plan = wl.plan(tmp_path, device="cuda")
+    monkeypatch.setattr(torch, call, mock.Mock(side_effect=torch.AcceleratorError("CUDA error: out of memory")))
+    with pytest.raises(wl.DeviceError, match="memory on cuda"):
+        plan.run()
 
 
 def test_memory_is_bounded_and_returned(tmp_path, options, small_slots, state):

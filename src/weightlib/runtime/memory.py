@@ -14,6 +14,7 @@ import weakref
 import torch
 
 from weightlib.errors import DeviceError
+from weightlib.runtime.devices import is_out_of_memory
 
 _HUGE_PAGE = 2 << 20
 #: Smaller tensors come from torch's allocator.
@@ -38,7 +39,7 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
         return torch.frombuffer(memory, dtype=dtype).resize_(shape)
     except (OSError, MemoryError, RuntimeError) as error:
         # On the CPU, torch's allocator fails with a plain RuntimeError.
-        if device.type != "cpu" and not isinstance(error, torch.OutOfMemoryError):
+        if device.type != "cpu" and not is_out_of_memory(error):
             raise
         raise DeviceError(
             f"out of memory on {device} while allocating {nbytes:,} bytes: use more ranks or a smaller dtype"

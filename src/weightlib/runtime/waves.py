@@ -118,7 +118,8 @@ class Waves:
                     self._unsupported_kinds.add(_kind(task))
                     self._unsupported.append(task)
         if flags:
-            self._flagged.append((wave, torch.stack(flags).all()))
+            # A source on another GPU is checked there.
+            self._flagged.append((wave, torch.stack([flag.to(self._device) for flag in flags]).all()))
 
     def _read_flags(self) -> list[bool]:
         devices.use_stream(self._pipeline.callers_stream)
