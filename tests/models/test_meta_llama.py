@@ -82,7 +82,7 @@ def test_tied_embeddings_in_mistrals_own_layout(tmp_path):
 
 
 def test_another_architecture_with_a_params_json_is_not_taken_for_llama(tmp_path):
-    save_meta(tmp_path, 1, moe={"num_experts": 8})
+    save_meta(tmp_path, 1, moe_args={"num_experts": 8})
     assert "rope.freqs" in wl.load(tmp_path)
     with pytest.raises(wl.DeclarationError, match="no known family"):
         wl.plan(tmp_path, tp_size=2)

@@ -198,10 +198,17 @@ def _find(sections: list[Mapping[str, Any]], spellings: tuple[str, ...]) -> tupl
         for spelling in spellings:
             value: Any = section
             for key in spelling.split("."):
-                value = value.get(key) if isinstance(value, Mapping) else None
+                value = _member(value, key)
             if value is not None:
                 return spelling, value
     return spellings[0], None
+
+
+def _member(value: object, key: str) -> object:
+    """An object's member, or by its number a list's entry."""
+    if isinstance(value, Mapping):
+        return value.get(key, value.get(int(key))) if key.isdecimal() else value.get(key)
+    return value[int(key)] if isinstance(value, list | tuple) and key.isdecimal() and int(key) < len(value) else None
 
 
 def _size(field: str, key: str, value: object, name: str) -> int | None:

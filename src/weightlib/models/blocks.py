@@ -74,3 +74,9 @@ def cache_scales(query: Sequence[Dim | int] = (), cache: Sequence[Dim | int] = (
         stored = [f"{ATTENTION}.{name}" for name in (scale, f"attn.{scale}", *others)]
         scales.append(parameter(f"{ATTENTION}.{scale}", *axes, stored=stored, optional=True, keep_dtype=True))
     return CompositeWeight("cache scales", scales)
+
+
+def hyper_connection(name: str, streams: int, hidden: int, mixes: int, scales: int) -> WeightModule:
+    """What mixes the copies of the residual stream. It is small, and every rank holds it whole."""
+    shapes = {"fn": (mixes, streams * hidden), "base": (mixes,), "scale": (scales,)}
+    return CompositeWeight(name, [parameter(f"{name}.{key}", *axes, keep_dtype=True) for key, axes in shapes.items()])

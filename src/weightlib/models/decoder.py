@@ -107,7 +107,7 @@ class Decoder(Family):
     @cached_property
     def ffn(self) -> Dim:
         """The dense FFN's inner dimension."""
-        return Even(self.ffn_width, name="FFN width", over="ffn_tp", paddable=True)
+        return dense_ffn(self.ffn_width)
 
     @cached_property
     def vocab(self) -> Vocab:
@@ -265,6 +265,10 @@ class Decoder(Family):
     def _tied(self) -> bool:
         # A multimodal config has the flag at two levels, and either one ties.
         return bool(self.config.tie_word_embeddings) or self.config.raw.get("tie_word_embeddings") is True
+
+
+def dense_ffn(width: int) -> Dim:
+    return Even(width, name="FFN width", over="ffn_tp", paddable=True)
 
 
 def _scales_each_head(quantization: Mapping[str, Any]) -> bool:

@@ -17,13 +17,13 @@ LATENT_DEFAULTS = {
 INDEXER = f"{ATTENTION}.indexer"
 
 
-def latent_attention(family: Decoder) -> Iterator[WeightModule]:
+def latent_attention(family: Decoder, rotates: bool = True, has_latent: bool = True) -> Iterator[WeightModule]:
+    """Unless it `rotates`, whole keys come from the latent. Unless it `has_latent`, it reads an earlier layer's."""
     count, bias, hidden = family.size("num_attention_heads"), family.flag("attention_bias"), family.hidden
-    plain, rotary, value = (
-        family.size("qk_nope_head_dim"),
-        family.count("qk_rope_head_dim"),
-        family.size("v_head_dim"),
-    )
+    plain, rotary = family.size("qk_nope_head_dim"), family.count("qk_rope_head_dim")
+    if not rotates:
+        plain, rotary = plain + rotary, 0
+    value = family.size("v_head_dim")
     queries = Heads(count, plain + rotary)
     if rank := family.count("q_lora_rank"):
         yield linear(f"{ATTENTION}.q_a_proj", Dim(rank), hidden, bias=bias)
@@ -32,17 +32,29 @@ def latent_attention(family: Decoder) -> Iterator[WeightModule]:
     else:
         yield linear(f"{ATTENTION}.q_proj", queries, hidden)
     rank = family.size("kv_lora_rank")
-    yield linear(f"{ATTENTION}.kv_a_proj_with_mqa", Dim(rank + rotary), hidden, bias=bias)
-    yield norm(f"{ATTENTION}.kv_a_layernorm", rank)
+    if has_latent:
+        yield linear(f"{ATTENTION}.kv_a_proj_with_mqa", Dim(rank + rotary), hidden, bias=bias)
+        yield norm(f"{ATTENTION}.kv_a_layernorm", rank)
     yield linear(f"{ATTENTION}.kv_b_proj", Heads(count, plain + value), Dim(rank))
     yield linear(f"{ATTENTION}.o_proj", hidden, Heads(count, value), bias=bias)
     yield cache_scales()
 
 
-def indexer(family: Decoder) -> Iterator[WeightModule]:
+def indexer(family: Decoder, source: Dim | None = None) -> Iterator[WeightModule]:
     """It picks the tokens that every head attends to, so each rank holds it whole."""
     count, width = family.size("index_n_heads"), family.size("index_head_dim")
-    yield linear(f"{INDEXER}.wq_b", Dim(count * width), Dim(family.size("q_lora_rank")))
+    yield linear(f"{INDEXER}.wq_b", Dim(count * width), source or Dim(family.size("q_lora_rank")))
     yield linear(f"{INDEXER}.wk", Dim(width), family.hidden)
     yield norm(f"{INDEXER}.k_norm", width, bias=True)
     yield linear(f"{INDEXER}.weights_proj", Dim(count), family.hidden, quantizable=False)
+
+
+def has_indexer(family: Decoder, index: int) -> bool:
+    """A layer without one reuses the choice of the last layer that has one."""
+    kinds = family.config.get("indexer_types") or family.config.get("index_topk_pattern")
+    if index >= family.num_layers:
+        return True
+    if isinstance(kinds, list | tuple | str) and index < len(kinds):
+        return kinds[index] not in ("shared", "S")
+    first = family.count("index_skip_topk_offset") if family.config.get("index_skip_topk_offset") is not None else 2
+    return max(index + 1 - first, 0) % (family.count("index_topk_freq") or 1) == 0

@@ -41,13 +41,13 @@ class MetaLlama(Decoder):
 
     @cached_property
     def qkv(self) -> Fused:
-        return Fused(q=_paired(self.heads), k=_paired(self.kv_heads), v=self.kv_heads)
+        return Fused(q=rotary_pairs(self.heads), k=rotary_pairs(self.kv_heads), v=self.kv_heads)
 
     def ignored(self) -> Iterable[str]:
         return (r"(^|\.)rope\.freqs$",)
 
 
-def _paired(heads: Heads) -> Reordered:
+def rotary_pairs(heads: Heads) -> Reordered:
     """In each head, the even stored rows come first and the odd ones second, as transformers has them."""
     starts = (head + odd for head in range(0, heads.extent, heads.width) for odd in (0, 1))
     return Reordered(heads, Selection.from_runs(Run(start, 1, heads.width // 2, 2) for start in starts))

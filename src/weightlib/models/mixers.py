@@ -13,6 +13,13 @@ from weightlib.weights.module import WeightModule
 MAMBA = f"{LAYER}.mamba"
 DELTA_NET = f"{LAYER}.linear_attn"
 MAMBA_DEFAULTS = {"mamba_d_conv": 4, "mamba_expand": 2, "mamba_n_groups": 1, "mamba_conv_bias": True}
+KIMI_DELTA_KEYS = {
+    "linear_num_heads": "linear_attn_config.num_heads",
+    "linear_head_dim": "linear_attn_config.head_dim",
+    "linear_conv_kernel_dim": "linear_attn_config.short_conv_kernel_size",
+    "use_full_rank_gate": "linear_attn_config.use_full_rank_gate",
+}
+KIMI_DELTA_NAMES = {name: f"{name}|forget_gate.{name}" for name in ("A_log", "dt_bias", "f_a_proj", "f_b_proj")}
 
 
 def mamba1(family: Decoder) -> Iterator[WeightModule]:

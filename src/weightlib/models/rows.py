@@ -24,6 +24,9 @@ POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 SANDWICH_NORMS = ("input_layernorm", "pre_feedforward_layernorm", *POST_NORMS)
 #: Mixtral's names for the gate, up and down projections, or the usual ones.
 W123 = {"gate_proj": "w1|gate_proj", "up_proj": "w3|up_proj", "down_proj": "w2|down_proj"}
+W123_EXPERTS = (("w1", "w3", "w2"), *MoeDecoder.stored_experts)
+#: The other common name of the norm after a speculative layer.
+FINAL_LAYERNORM = {"shared_head.norm": "final_layernorm"}
 
 
 def flag_of(key: str) -> Any:
@@ -92,6 +95,14 @@ class DecoderRow(Decoder):
         if len(values) < self.num_layers:
             raise self._refuse(key, f"a list with an entry for each of the {self.num_layers} layers")
         return values[min(index, len(values) - 1)]  # A draft layer that has no entry is like the last.
+
+    def overridden_heads(self, index: int) -> LayerHeads:
+        """As transformers saves them, by layer number with or without zeros in front."""
+        number = next(
+            (n for n in self.config.get("per_layer_config", ()) if str(n).lstrip("0") == str(index).lstrip("0")), index
+        )
+        keys = ("num_attention_heads", "num_key_value_heads", "head_dim")
+        return LayerHeads.of(*(self.count(f"per_layer_config.{number}.{key}") or self.size(key) for key in keys))
 
     def extras(self, prefix: str, table: Extras) -> Iterator[WeightModule]:
         for name, axes in table.items():
@@ -194,6 +205,8 @@ class MoeRow(DecoderRow, MoeDecoder):
     """A `DecoderRow` with experts. `stored_names` renames its router, `mlp.gate`, and its `mlp.shared_experts`."""
 
     router_bias: bool = False
+    #: The config's key for the width of a latent space that the routed experts work in, if it may have one.
+    latent_width_key: ClassVar[str] = ""
     #: Further tensors under the `mlp` of a layer that has experts.
     mixture_extras: ClassVar[Extras] = {}
 
@@ -223,12 +236,16 @@ class MoeRow(DecoderRow, MoeDecoder):
     @property
     def expert_hidden(self) -> Dim:
         """What the experts read and write, which a latent mixture narrows."""
-        return self.hidden
+        width = self.count(self.latent_width_key)
+        return Dim(width) if width else self.hidden
 
     @override
     def routed_experts(self) -> Iterable[WeightModule]:
         width, hidden = self.expert_ffn, self.expert_hidden
         gate, up, down = (self._one_by_one(*modules) for modules in zip(*self.stored_experts, strict=True))
+        if hidden is not self.hidden:
+            yield linear(f"{MLP}.latent_down_proj", hidden, self.hidden, bias=self.ffn_bias)
+            yield linear(f"{MLP}.latent_up_proj", self.hidden, hidden, bias=self.ffn_bias)
         if self.is_gated:
             yield self._stack("gate_up_proj", [gate, up], Fused(gate=width, up=width), hidden)
         else:
@@ -241,4 +258,6 @@ class MoeRow(DecoderRow, MoeDecoder):
 
     def _stack(self, name: str, one_by_one: list[CkptWeightInfo], rows: Axis, columns: Dim) -> WeightModule:
         others, split = [[self._stacked(name)], [self._one_by_one(name)]], (self.experts, rows, columns)
+        if len(one_by_one) == 2:
+            others.append([self._stacked("gate_proj"), self._stacked("up_proj")])
         return AtomicWeight(f"{EXPERTS}.{name}.weight", one_by_one, alternatives=others, split=split)

@@ -167,6 +167,34 @@ class Heads(Dim):
         return Selection.span(heads.start * self.width, heads.stop * self.width)
 
 
+@dataclass(frozen=True, init=False)
+class BundledHeads(Heads):
+    """KV heads that stay together where one quantization group spans several, so a rank may hold more than it uses.
+
+    Values are bundled `like` their keys.
+    """
+
+    like: Heads | None = None
+
+    def __init__(self, heads: Heads, like: Heads | None = None) -> None:
+        super().__init__(heads.count, heads.width, replicate=True, name=heads.name, over=heads.over)
+        object.__setattr__(self, "like", like)
+
+    def divides(self, mesh: Mesh, ways: int) -> bool:
+        bundles = self._bundles(mesh)
+        return bundles.divides(Mesh(alignment={bundles: mesh.alignment.get(self, 1)}), ways)
+
+    def heads(self, mesh: Mesh) -> range:
+        bundles = self._bundles(mesh)
+        held, each = bundles.heads(Mesh(mesh.parts, {bundles: mesh.align(self)})), self.count // bundles.count
+        return range(held.start * each, held.stop * each)
+
+    def _bundles(self, mesh: Mesh) -> Heads:
+        keys = self.like or self
+        each = math.gcd(math.lcm(keys.width, mesh.alignment.get(keys, 1)) // keys.width, self.count)
+        return Heads(self.count // each, self.width * each, replicate=True, name=self.name, over=self.over)
+
+
 @dataclass(frozen=True)
 class Vocab(Dim):
     """A vocabulary, padded with zero rows until it divides."""

@@ -65,7 +65,8 @@ class AtomicWeight(Declaration, Leaf):
         """Integer buffers pass; what looks like a quantized weight does not."""
         last = stored.template.rpartition(".")[2]
         looks_packed = "weight" in last or last.endswith(("_blocks", "_qdata")) or any(map(stored.has, _SCALES))
-        return bool(self.split) or dtype.is_floating_point or looks_packed
+        is_table = self.keep_dtype and dtype in (torch.bool, torch.int32, torch.int64)
+        return (bool(self.split) and not is_table) or dtype.is_floating_point or looks_packed
 
 
 class MMAtomicWeight(AtomicWeight):

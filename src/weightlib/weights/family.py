@@ -1,5 +1,6 @@
 """The root of the model families. Defining a subclass registers it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -34,7 +35,8 @@ class Family(Registered):
     """Declares every weight of one architecture, under the names of the fused layout.
 
     Private: `stored_names`, `size_keys`, `strict`, `wrappers`, `maker`, `stacks`, `groups`, `root_in`,
-    `is_presumed`, `other_keys`, `locate`, `stored_shape`, `is_outside`, `drafts`, `draft_patterns`, `recognizes`.
+    `is_presumed`, `other_keys`, `locate`, `stored_shape`, `is_outside`, `drafts`, `draft_patterns`, `recognizes`,
+    `factor`, `layer_numbers`, `stored_shapes`.
     """
 
     #: The `model_type` values that it reads. Not inherited, so a subclass claims only what it names.
@@ -56,11 +58,11 @@ class Family(Registered):
     #: Other spellings of the keys that it reads, as in {"num_experts": "moe.num_experts|n_experts"}.
     other_keys: ClassVar[Mapping[str, str]] = {}
     #: If false, a load that shards and fuses nothing keeps undeclared tensors, and takes a misfit as it is stored.
-    strict: ClassVar[bool] = True
+    strict: bool = True
     #: Multimodal model types that keep nothing of their own under the language model's root.
     wrappers: ClassVar[tuple[str, ...]] = ()
     #: Set for a maker's own layout, whose config does not say all that transformers needs.
-    maker: ClassVar[str] = ""
+    maker: str = ""
     #: The model's config, completed from `defaults`.
     config: ModelConfig
     #: The checkpoint's tensors, once it is located.
@@ -105,6 +107,21 @@ class Family(Registered):
         if value not in (True, False):
             raise self._refuse(key, "true or false")
         return bool(value)
+
+    def factor(self, key: str) -> float:
+        """A positive number in the config, which need not be whole."""
+        value = self.config.get(key)
+        if type(value) not in (int, float) or not 0 < value < MAX_OTHER_SIZE:
+            raise self._refuse(key, "a positive number")
+        return float(value)
+
+    def layer_numbers(self, key: str) -> set[int]:
+        """A list of layers in the config, which may be a string with commas. It is empty if absent."""
+        value = self.config.get(key, [])
+        items = value.split(",") if isinstance(value, str) else value
+        if not isinstance(items, list | tuple) or not all(re.fullmatch(r" *\d{1,6} *", str(item)) for item in items):
+            raise self._refuse(key, "a list of layer numbers")
+        return set(map(int, items))
 
     @property
     def num_layers(self) -> int:
@@ -153,6 +170,10 @@ class Family(Registered):
     def stored_shape(self, suffix: str) -> tuple[int, ...]:
         """The shape of the first stored tensor whose name ends so. It is empty if there is none."""
         return next((tuple(tensor.shape) for name, tensor in self._tensors.items() if name.endswith(suffix)), ())
+
+    def stored_shapes(self, part: str) -> dict[str, tuple[int, ...]]:
+        """The shapes of the stored tensors whose names hold `part`, by what follows it."""
+        return {name.partition(part)[2]: tuple(tensor.shape) for name, tensor in self._tensors.items() if part in name}
 
     def root_in(self, checkpoint: Checkpoint) -> str:
         """Which of `roots` the checkpoint uses."""
