@@ -23,6 +23,7 @@ MODULES = ["weightlib"] + [
 #: Only weightlib makes these, so their constructors are private.
 RESULTS = {"Checkpoint", "FillReport", "LoadStats", "LoraFactors", "LoraShare", "PackedModule", "Plan", "Share"}
 RESULTS |= {"Inspection", "Published", "Sharded", "Synthesized", "TensorRow", "TraceReport", "Verified", "Weights"}
+RESULTS |= {"StagedUpdate"}
 RESULTS |= {"AdapterConfig", "Container", "Mesh", "OpenAdapter", "Selection", "StoredModule", "StoredTensor", "Update"}
 #: A `LoraWeight` is handed these, and need not import them.
 HANDED = {"LoraWeight.merge.update": Update, "LoraWeight.quant": OpenAdapter, "LoraWeight.quant.config": AdapterConfig}

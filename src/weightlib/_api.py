@@ -21,6 +21,7 @@ from weightlib.loading.lora_share import LoraFactors, LoraShare
 from weightlib.loading.module_fill import FillReport
 from weightlib.loading.plan import Plan
 from weightlib.loading.result import LoadStats, Weights
+from weightlib.loading.staging import StagedUpdate
 from weightlib.lora.option import Adapter
 from weightlib.lora.variant import LoraWeight
 from weightlib.options import LoadConfig
@@ -60,6 +61,7 @@ __all__ = [
     "ReadError",
     "Share",
     "SplitError",
+    "StagedUpdate",
     "StaleWeightsError",
     "UnknownNameError",
     "WeightModule",

@@ -7,5 +7,5 @@ from tests.cluster.job import Job
 
 @pytest.fixture(scope="package")
 def job(tmp_path_factory):
-    with closing(Job(4, tmp_path_factory.mktemp("job"))) as job:
+    with closing(Job(6, tmp_path_factory.mktemp("job"))) as job:
         yield job

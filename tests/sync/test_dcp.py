@@ -1,4 +1,4 @@
-"""Folders that torch.distributed.checkpoint itself wrote, from four real ranks."""
+"""Folders that torch.distributed.checkpoint itself wrote, from six real ranks."""
 
 import json
 import pickle
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
 def save_all(group, folder):
-    mesh = init_device_mesh("cpu", (2, 2))
+    mesh = init_device_mesh("cpu", (3, 2))
     by_rows = {n: distribute_tensor(t, mesh, [Shard(0), Shard(0)]) for n, t in WHOLE.items()}
     by_both = {
         n: distribute_tensor(t, mesh, [Shard(0), Shard(1) if t.ndim > 1 else Replicate()]) for n, t in WHOLE.items()

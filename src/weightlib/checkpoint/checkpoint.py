@@ -8,6 +8,7 @@ from typing import Any
 from weightlib.checkpoint.config import ModelConfig
 from weightlib.checkpoint.places.folder import Denied, Folder
 from weightlib.errors import CheckpointError, UnknownNameError, did_you_mean, warn
+from weightlib.lazy.feed import Feed
 from weightlib.lazy.storage import Pieces, Storage, StoredTensor
 
 
@@ -32,6 +33,10 @@ class Checkpoint(Mapping[str, StoredTensor]):
     dropped_prefix: str = ""
     #: The names that the index lists and no file holds, each with the error to raise if it is needed.
     absent: dict[str, str] = field(default_factory=dict)
+    #: The `Receiver` that its tensors come through, if they are in other processes.
+    feed: Feed | None = None
+    #: The `quantize` option that a replica's tensors have been through, and so need not go through again.
+    quantized_to: str | None = None
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__

@@ -19,10 +19,11 @@ from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.locating import open_folder
 from weightlib.checkpoint.wrappers import without_wrappers
 from weightlib.errors import CheckpointError, ConfigError, Problems, at_resource_limits
+from weightlib.lazy.feed import Feed
 from weightlib.lazy.storage import Pieces, StoredTensor
 from weightlib.registry import blaming
 
-Source: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[str, torch.Tensor]
+Source: TypeAlias = str | os.PathLike[str] | Checkpoint | Mapping[str, torch.Tensor] | Feed
 
 
 def open_checkpoint(source: Source, *, revision: str | None = None, config: ConfigSource | None = None) -> Checkpoint:
@@ -70,6 +71,8 @@ def open_adapter_files(source: Source, revision: str | None = None) -> Checkpoin
 
 
 def _from_object(source: object, revision: str | None) -> Checkpoint:
+    if isinstance(source, Feed):
+        source = source.checkpoint
     if not isinstance(source, Mapping):
         hint = "its state_dict()" if hasattr(source, "state_dict") else "a path, Hub id, URL or mapping of tensors"
         raise ConfigError(f"a source cannot be a {type(source).__name__}. Pass {hint}")
@@ -96,7 +99,7 @@ def _read_config(checkpoint: Checkpoint) -> ModelConfig | None:
 def _from_memory(source: Mapping[str, torch.Tensor]) -> Checkpoint:
     name, tensors, problems = "the mapping of tensors", {}, Problems()
     for key, value in source.items():
-        if fault := _why_unusable(key, value):
+        if fault := why_unusable(key, value):
             problems.add(CheckpointError(f"{key!r} in {name} {fault}"))
         else:
             tensors[key] = StoredTensor(key, value.dtype, tuple(value.shape), value.detach())
@@ -104,7 +107,7 @@ def _from_memory(source: Mapping[str, torch.Tensor]) -> Checkpoint:
     return _finish(Checkpoint(name, tensors))
 
 
-def _why_unusable(key: object, value: object) -> str | None:
+def why_unusable(key: object, value: object) -> str | None:
     if not isinstance(key, str):
         return "is not a string. Name every tensor"
     if not isinstance(value, torch.Tensor):

@@ -22,6 +22,7 @@ from weightlib.runtime.memory import bytes_of
 
 _FAILED = -1
 _LISTED_RANKS = 8
+_MAX_MESSAGE_BYTES = 1 << 30
 
 
 class Channel:
@@ -29,15 +30,15 @@ class Channel:
 
     def __init__(self, group: "dist.ProcessGroup", device: torch.device = CPU) -> None:
         """A backend for accelerators alone uses `device` if it can, and otherwise the current one."""
-        if not (dist.is_available() and dist.is_initialized() and isinstance(group, dist.ProcessGroup)):
+        if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise ConfigError(
                 f"group={group!r} is not a process group that this rank belongs to: "
                 "call torch.distributed.init_process_group, then pass torch.distributed.group.WORLD or a subgroup"
             )
         self.rank, self.size = group.rank(), group.size()
         self._group = group
-        pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
-        self._backends = {device: backend for device, _, backend in pairs}
+        # Asked of the group itself, since torch keeps no record of one that `connect` made.
+        self._backends = {kind.type: group._get_backend(kind).name() for kind in group._device_types}
         #: Where small messages travel.
         self.device = CPU
         if "cpu" not in self._backends:
@@ -47,6 +48,10 @@ class Channel:
             self.device = group.bound_device_id or torch.device(kind, own)
         self._depth = 0
         self._broken_off = False
+
+    @property
+    def is_broken_off(self) -> bool:
+        return self._broken_off
 
     def has_fast_path_to(self, device: torch.device) -> bool:
         """Whether the group moves tensors on this accelerator without passing through the host."""
@@ -91,6 +96,10 @@ class Channel:
         messages = [json.dumps(value, separators=(",", ":")).encode() for value in values]
         sent = [len(message) for message in messages]
         received = [sizes[self.rank] for sizes in self.gather_json(step, sent)]
+        if not all(type(size) is int and 0 <= size <= _MAX_MESSAGE_BYTES for size in received):
+            raise ReadError(
+                "a rank announced a message of an impossible size: run one version of weightlib on all ranks"
+            )
         incoming = torch.empty(sum(received), dtype=torch.uint8, device=self.device)
         self.exchange(step, self._tensor(b"".join(messages)), sent, incoming, received)
         return [json.loads(_bytes(part)) for part in incoming.split(received)]
@@ -105,14 +114,16 @@ class Channel:
 
     def name(self, ranks: Sequence[int]) -> str:
         """Stands for some of the group's ranks in a message."""
-        world = dist.get_process_group_ranks(self._group)
-        in_world = [world[rank] for rank in ranks]
+        world = dist.distributed_c10d._world.pg_group_ranks.get(self._group)
+        in_world = [list(world)[rank] for rank in ranks] if world else list(ranks)
         return _listed(ranks) + ("" if in_world == list(ranks) else f" (global {_listed(in_world)})")
 
     def _meet(self, step: int, message: bytes) -> tuple[list[int], list[bytes]]:
         with self._in_contact():
             header = torch.tensor([step, len(message)], dtype=torch.int64, device=self.device)
             steps, lengths = self._all_gather(header).T.tolist()
+            if not all(0 <= length <= _MAX_MESSAGE_BYTES for length in lengths):
+                raise RuntimeError("a rank is in some other collective")
             if not any(lengths):
                 return steps, [b""] * self.size
             padded = self._all_gather(self._tensor(message.ljust(max(lengths))))
@@ -156,7 +167,9 @@ class Channel:
         for rank, report in reports.items():
             for problem in dict.fromkeys(report["problems"]):
                 ranks_with[problem].append(rank)
-        kind: type[WeightlibError] = getattr(errors, reports[min(reports)]["kind"])
+        kind: type[WeightlibError] = getattr(errors, reports[min(reports)]["kind"], WeightlibError)
+        if not (isinstance(kind, type) and issubclass(kind, WeightlibError)):
+            kind = WeightlibError
         return kind(*(f"{self.name(ranks)}: {problem}" for problem, ranks in ranks_with.items()))
 
     def refuse(self, error: WeightlibError) -> WeightlibError:

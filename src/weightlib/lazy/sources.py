@@ -32,6 +32,18 @@ def by_leading_index(patch: Patch) -> Iterator[Patch]:
         yield Patch(source, (*runs[: axes[0]], Run(index, 1), *runs[axes[0] + 1 :]), axes, (position, *corner[1:]))
 
 
+def without_checks(value: Lazy) -> Lazy:
+    """With the operands of each step that only checks in its place. Where there are several, their patches overlap."""
+    patches: list[Patch] = []
+    for patch in value.patches:
+        if isinstance(patch.source, Computed) and patch.source.step.only_checks:
+            for operand, _ in patch.source.step.operands:
+                patches += _within(without_checks(operand), patch)
+        else:
+            patches.append(patch)
+    return value._replace(patches=tuple(patches))
+
+
 def unaliased(targets: Iterable[torch.Tensor]) -> "Substitution":
     """Copies each source in the targets' own memory, which a write could spoil before it is read."""
     written = {(target.device, target.untyped_storage().data_ptr()) for target in targets}

@@ -48,6 +48,8 @@ class Step:
     batch: Shape = ()
     #: The function takes operands on any device, and checks their values only through `flags`. Others get the CPU's.
     any_device: bool = False
+    #: The function only checks its operands, and its result equals each of them.
+    only_checks: bool = False
 
     def outputs(self) -> list[Lazy]:
         return [
@@ -122,6 +124,10 @@ def reshape(value: Lazy, shape: Shape) -> Lazy:
     """Any lazy tensor in another shape. Unless it is one whole stored tensor, any part of it reads all of it."""
     if (direct := value.reshaped(shape)) is not None:
         return direct
+    if len(value.patches) == 1 and isinstance(source := value.patches[0].source, Computed):
+        inner = source.step.operands[0].value if source.step.function is _reshaped else None
+        if inner is not None and inner.shape == shape and value.patches == source.step.outputs()[0].patches:
+            return inner.to(value.dtype)
     axes = tuple(range(-len(shape), 0))
     result = Result(value.dtype, elementwise(len(shape)))
     return Step("reshape", shape, [Operand(value)], [result], _reshaped, axes, any_device=True).outputs()[0]

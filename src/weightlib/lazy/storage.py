@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 if TYPE_CHECKING:
+    from weightlib.lazy.feed import PeerMemory
     from weightlib.lazy.tensor import Lazy
 
 
@@ -57,9 +58,9 @@ class StoredTensor(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
-    #: A file; the data itself, in memory; or a patchwork of other tensors, for one that lies in many places.
-    #: `Lazy.stored` reads all of these, and a patch's source is always one of the first two.
-    storage: "Storage | torch.Tensor | Lazy | Pieces"
+    #: A file; the data itself, here or in a sender's memory; or a patchwork, for one that lies in many places.
+    #: `Lazy.stored` reads all of these, and a patch's source is always one of the first three.
+    storage: "Storage | torch.Tensor | PeerMemory | Lazy | Pieces"
     #: In bytes, from the start of the storage.
     offset: int = 0
     #: In elements. `None` means row-major.

@@ -31,7 +31,7 @@ class Base:
         if plan.read_early or not all(issubclass(kind, Storage) for kind in kinds):
             tensors = {name: self._header(stored, plan, originals, hold) for name, stored in tensors.items()}
         #: What partial updates are planned on. It needs no side file, since those may have changed or gone.
-        self.headers = replace(checkpoint, tensors=tensors, config=plan.model_config, folder=None)
+        self.headers = replace(checkpoint, tensors=tensors, config=plan.model_config, folder=None, feed=None)
 
     def holds(self, tensor: StoredTensor) -> bool:
         """Whether a plan's source is the base's, rather than an adapter's or a constant."""

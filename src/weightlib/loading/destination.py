@@ -49,9 +49,7 @@ class Destination:
     @contextmanager
     def updating(self) -> Iterator[None]:
         """The other methods must be called inside this block."""
-        with locked(self._lock_keys):
-            if self._written is not None:
-                raise ConfigError("these weights are being updated by this very thread: let that update finish first")
+        with self.unchanging():
             written: set[str] = set()
             self._written = written
             try:
@@ -68,6 +66,17 @@ class Destination:
                 # Reads go straight to memory, where autograd and caches that are keyed by version do not see them.
                 wrappers = [self._wrappers[name] for name in written if name in self._wrappers]
                 torch.autograd.graph.increment_version([*(self.tensors[name] for name in written), *wrappers])
+
+    @contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """No update writes to the tensors during this block."""
+        with locked(self._lock_keys):
+            if self._written is not None:
+                raise ConfigError("these weights are being updated by this very thread: let that update finish first")
+            yield
+
+    def reserve(self, names: Iterable[str]) -> None:
+        """Make sure that these tensors have memory to be written to, as live ones do."""
 
     def check(self, checks: Sequence[Lazy], values: Iterable[Lazy], executor: Executor) -> None:
         """Try all that can fail before the first write: fetching the files of `values`, and the `checks` of data."""

@@ -42,10 +42,11 @@ def load(
     With a `group`, all of its ranks must call this, and they share the reading.
     `post_process(module, tensors)` runs last, on the device, once for each module.
     """
-    started, ranks = time.perf_counter(), LoadGroup(group, asked_device(config, options))
-    with ranks.together():
-        planned = plan(source, config, **options)
-    return load_weights(planned, ranks, post_process, started)
+    started, ranks = time.perf_counter(), LoadGroup(group, asked_device(config, options), source)
+    with ranks.transfer():
+        with ranks.together():
+            planned = plan(source, config, **options)
+        return load_weights(planned, ranks, post_process, started)
 
 
 def load_into(
@@ -65,8 +66,8 @@ def load_into(
     of tensors to leave out and of parameters to leave unfilled. A failure after the first write raises
     `StaleWeightsError`.
     """
-    started, ranks = time.perf_counter(), LoadGroup(group, asked_device(config, options))
-    with ranks.together():
+    started, ranks = time.perf_counter(), LoadGroup(group, asked_device(config, options), source)
+    with ranks.transfer(), ranks.together():
         if not isinstance(module, nn.Module):
             raise ConfigError(f"load_into takes an nn.Module and then a source, not a {type(module).__name__}")
         config = resolve_options(config, options)

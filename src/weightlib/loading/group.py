@@ -1,13 +1,14 @@
 """One code path for a rank that loads alone, and for ranks that share the reading."""
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import ConfigError
+from weightlib.lazy.feed import Feed
 from weightlib.options import LoadConfig
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.runtime.devices import CPU
@@ -35,10 +36,12 @@ def asked_device(config: LoadConfig | None, options: Mapping[str, Any]) -> torch
 class LoadGroup:
     """The ranks of a process group, or with `None` this one alone."""
 
-    def __init__(self, group: "ProcessGroup | None", device: torch.device = CPU) -> None:
-        """`device` is where this rank loads to."""
+    def __init__(self, group: "ProcessGroup | None", device: torch.device = CPU, source: object = None) -> None:
+        """`device` is where this rank loads to. A `source` that is a `Receiver` brings its own group."""
+        self.bytes_received = 0
+        self._feed = source if isinstance(source, Feed) else source.feed if isinstance(source, Checkpoint) else None
         self._ranks: CooperativeGroup | None = None
-        if group is not None:
+        if group is not None and self._feed is None:
             from weightlib import cluster
 
             self._ranks = cluster.CooperativeGroup(group, device)
@@ -51,6 +54,13 @@ class LoadGroup:
         """The largest of the ranks' numbers."""
         return self._ranks.most(number) if self._ranks else number
 
+    @contextmanager
+    def transfer(self) -> Iterator[None]:
+        """`Feed.transfer`, if the source is a feed."""
+        with self._feed.transfer() if self._feed else nullcontext():
+            yield
+            self.bytes_received = self._feed.bytes_received if self._feed else 0
+
     def together(self) -> AbstractContextManager[object]:
         """An error in the block, on any rank, is raised on all."""
         return self._ranks.together() if self._ranks else nullcontext()
@@ -61,6 +71,8 @@ class LoadGroup:
         `source` is what will be read, if that is not the plan's own checkpoint.
         """
         options = plan.config
+        if self._feed is not None:
+            self._feed.wait_for_others()
         if self._ranks is None:
             return lone_executor(options, options.progress)
         checkpoint = plan.checkpoint if source is None else source

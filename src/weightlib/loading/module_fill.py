@@ -74,12 +74,13 @@ class ModuleFill:
     def run(self, group: LoadGroup, started: float) -> FillReport:
         executor, destination = group.executor(self._plan), self._live.destination
         values = [*(write.value for write in self._writes), *(value for value, _ in self._new_fills)]
-        with group.together():
+        with group.transfer(), group.together():
             destination.check(self._plan.data_checks, values, executor)
             destination.write(self._writes, executor, self._new_fills)
         self._install()
         kept = sum(target.nbytes for targets in self._targets.values() for target in targets.values())
-        stats = LoadStats(executor.bytes_read + self._alone.bytes_read, kept, time.perf_counter() - started)
+        bytes_read = executor.bytes_read + self._alone.bytes_read
+        stats = LoadStats(bytes_read, kept, time.perf_counter() - started, group.bytes_received)
         unused = (*self._unused, *self._plan.ignored_outputs)
         return FillReport(stats, self._plan.share, packed_modules(self._matched.values()), unused)
 

@@ -38,7 +38,9 @@ class Plan(RankPlan):
 
     def run(self, *, group: "ProcessGroup | None" = None, post_process: PostProcess | None = None) -> Weights:
         """Read the tensors. The arguments are those of `load`."""
-        return load_weights(self, LoadGroup(group, self.config.device), post_process, time.perf_counter())
+        return load_weights(
+            self, LoadGroup(group, self.config.device, self.checkpoint), post_process, time.perf_counter()
+        )
 
     def __repr__(self) -> str:
         return f"<Plan of {len(self.names)} tensors, {self.nbytes:,} bytes, from {self.checkpoint.name}>"
@@ -46,9 +48,10 @@ class Plan(RankPlan):
 
 @at_resource_limits()
 def load_weights(plan: RankPlan, group: LoadGroup, post_process: PostProcess | None, started: float) -> Weights:
-    executor = group.executor(plan)
-    with group.together():
-        new = load_new(plan, executor, post_process)
+    with group.transfer():
+        executor = group.executor(plan)
+        with group.together():
+            new = load_new(plan, executor, post_process)
     resident = Resident(
         destination=Destination(new.tensors),
         outputs=new.outputs,
@@ -66,4 +69,4 @@ def load_weights(plan: RankPlan, group: LoadGroup, post_process: PostProcess | N
     if plan.adapters and resident.base is not None:
         resident.adapted = WritePlan(resident, plan).adapted
     kept = sum({id(tensor): tensor.nbytes for tensor in new.tensors.values()}.values())
-    return Weights(resident, LoadStats(executor.bytes_read, kept, time.perf_counter() - started))
+    return Weights(resident, LoadStats(executor.bytes_read, kept, time.perf_counter() - started, group.bytes_received))

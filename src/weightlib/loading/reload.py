@@ -1,19 +1,24 @@
 """New values at the same addresses."""
 
+import functools
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+import time
+from collections.abc import Callable, Collection, Mapping
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from typing import Any
 
-import torch
-
-from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
-from weightlib.errors import ConfigError
+from weightlib.checkpoint import Checkpoint, Source, StoredTensor, open_checkpoint
+from weightlib.errors import CheckpointError, ConfigError, at_resource_limits
 from weightlib.keywords import ReloadOptions
+from weightlib.lazy.feed import Feed
 from weightlib.lazy.storage import Pieces
 from weightlib.loading.base import Base, pinned
 from weightlib.loading.group import LoadGroup
 from weightlib.loading.incoming_names import Spellings
+from weightlib.loading.incoming_stream import IncomingStream, Stream
 from weightlib.loading.resident import Resident
+from weightlib.loading.staging import StagedUpdate, StagingArea
 from weightlib.loading.update import Update
 from weightlib.loading.write_plan import WritePlan
 from weightlib.lora.option import open_adapters
@@ -21,49 +26,146 @@ from weightlib.options import NO_FAMILY, LoadConfig, cuts_anything
 from weightlib.planner.absent import check_index
 from weightlib.planner.model import bind_model
 from weightlib.planner.planner import Planner
+from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.resolving import plan_of, resolve
 from weightlib.weights.contents import is_ordinary_float
 
-Stream: TypeAlias = Iterable[tuple[str, torch.Tensor]]
+
+class FedPlan(WritePlan):
+    """Serves every transfer for which the senders hold the same tensors in the same way."""
+
+    def __init__(self, resident: Resident, plan: RankPlan, source: Checkpoint) -> None:
+        super().__init__(resident, replace(plan, checkpoint=replace(plan.checkpoint, feed=None)))
+        self._tensors, self._config = source.tensors, source.config
+
+    def is_for(self, source: Checkpoint) -> bool:
+        # Values that were read while planning may have changed since.
+        has_values = self.plan.read_early or self.plan.input_scales.groups
+        return source.tensors is self._tensors and source.config is self._config and not has_values
 
 
 def reload(
     resident: Resident, source: Source | Stream | None, partial: bool, changes: Mapping[str, Any], group: LoadGroup
 ) -> int:
     """Bring the resident tensors to `source`, under the changed options. Returns the bytes read."""
-    whole = source if isinstance(source, str | os.PathLike | Mapping) else None
-    with resident.destination.updating():
+    stream = _as_stream(source)
+    with stream.drained_on_failure() if stream else nullcontext(), resident.destination.updating():
+        bytes_read, remember = _update(resident, stream or source, partial, changes, group, None)
+        remember()
+    return bytes_read
+
+
+def stage(
+    resident: Resident,
+    source: Source | Stream | None,
+    partial: bool,
+    changes: Mapping[str, Any],
+    group: LoadGroup,
+    on_commit: Callable[[int, float], None],
+) -> StagedUpdate:
+    """`reload`, into copies. `on_commit` will be called with the bytes read, and the seconds that both steps took."""
+    started, stream = time.perf_counter(), _as_stream(source)
+    with (
+        stream.drained_on_failure() if stream else nullcontext(),
+        resident.destination.unchanging(),
+        at_resource_limits(),
+    ):
+        area = StagingArea(resident.destination)
+        try:
+            bytes_read, remember = _update(resident, stream or source, partial, changes, group, area)
+            seconds, copies = time.perf_counter() - started, area.copies
+        finally:
+            area.let_go()
+
+        def finish(pause: float) -> None:
+            remember()
+            on_commit(bytes_read, seconds + pause)
+
+        return StagedUpdate(resident, copies, finish)
+
+
+def _as_stream(source: object) -> IncomingStream | None:
+    return None if source is None or isinstance(source, str | os.PathLike | Mapping | Feed) else IncomingStream(source)
+
+
+def _update(
+    resident: Resident,
+    source: Any,
+    partial: bool,
+    changes: Mapping[str, Any],
+    group: LoadGroup,
+    area: StagingArea | None,
+) -> tuple[int, Callable[[], None]]:
+    """Write the tensors, or their copies. Returns the bytes read, and what to call once the values are live."""
+    with group.transfer():
         with group.together():
             options = _changed_options(resident, changes)
+            source = source.checkpoint if isinstance(source, Feed) else source
             update = _prepare(resident, source, partial, options, changes)
+            if area is not None:
+                update.divert(area)
         executor = group.executor(update.write_plan.plan, update.source)
         with group.together():
-            if source is not None and whole is None:
-                update.stream(_checkpoints(source), partial)
+            if isinstance(source, IncomingStream):
+                update.stream(source, partial)
             else:
                 update.write_remaining(executor)
-        _commit(resident, update, options, keeps_adapters="lora" not in changes)
-    return executor.bytes_read + update.alone.bytes_read
+    remember = functools.partial(
+        _remember,
+        resident,
+        update.write_plan,
+        update.base,
+        update.replaced,
+        update.input_scales,
+        options,
+        keeps_adapters="lora" not in changes,
+    )
+    return executor.bytes_read + update.alone.bytes_read, remember
 
 
 def _prepare(
-    resident: Resident, source: Source | Stream | None, partial: bool, options: LoadConfig, changed: Collection[str]
+    resident: Resident,
+    source: Source | IncomingStream | None,
+    partial: bool,
+    options: LoadConfig,
+    changed: Collection[str],
 ) -> Update:
     """Open and match all that can be before a stream is drawn from."""
     if "lora" not in changed and resident.adapters:
         options = options.replace(lora=resident.adapters)  # The one that was loaded, whatever is at its path now.
-    whole = source if isinstance(source, str | os.PathLike | Mapping) else None
-    if whole is not None and not partial and not _needs_rounding(resident.base, whole, options):
-        plan = plan_of(resolve(whole, options, resident.model_config), options)
-        write_plan = WritePlan(resident, plan)
-        base = Base(plan, whole) if plan.rank_files is None else None
-        return Update(resident, write_plan, range(len(write_plan.writes)), base)
+    whole = None if isinstance(source, IncomingStream) else source
+    if whole is None or partial or _needs_rounding(resident.base, whole, options):
+        return _by_name(resident, source, partial, options, changed)
+    fed = whole if isinstance(whole, Checkpoint) and whole.feed is not None else None
+    if fed is not None and not changed and isinstance(last := resident.cached_plan, FedPlan) and last.is_for(fed):
+        return Update(resident, last, range(len(last.writes)), resident.base)
+    plan = plan_of(resolve(whole, options, resident.model_config), options)
+    try:
+        write_plan = WritePlan(resident, plan) if fed is None else FedPlan(resident, plan, fed)
+    except CheckpointError:
+        # Outputs in this layout take their names from the source, and a trainer stacks what the files held apart.
+        if options.layout == "checkpoint" and resident.base is not None and not plan.checkpoint.files:
+            with suppress(CheckpointError):
+                return _by_name(resident, whole, partial, options, changed)
+        raise
+    base = Base(plan, whole) if plan.rank_files is None else None
+    return Update(resident, write_plan, range(len(write_plan.writes)), base)
+
+
+def _by_name(
+    resident: Resident,
+    source: Source | IncomingStream | None,
+    partial: bool,
+    options: LoadConfig,
+    changed: Collection[str],
+) -> Update:
+    """An update that is planned on the base's headers."""
     write_plan = _plan_on_base(resident, options, bool({*changed} - {"revision"}), by_name=source is not None)
     update = Update(resident, write_plan, write_plan.outdated(resident, "lora" in changed), resident.base)
-    if whole is not None:
-        incoming = open_checkpoint(whole, revision=options.revision)
+    if source is not None and not isinstance(source, IncomingStream):
+        incoming = open_checkpoint(source, revision=options.revision)
         check_index(incoming, resident.model_config, options)
-        update.receive(incoming, whole)
+        update.receive(incoming, source)
         if not partial:
             update.require_all()
     return update
@@ -89,7 +191,7 @@ def _plan_on_base(resident: Resident, options: LoadConfig, is_changed: bool, by_
     base, cached = resident.base, resident.cached_plan
     if base is None:
         raise ConfigError("these weights came from a pre-sharded folder, so reload needs a complete source")
-    if isinstance(cached, WritePlan) and not is_changed and (cached.spellings or not by_name):
+    if isinstance(cached, WritePlan) and cached.base and not is_changed and (cached.spellings or not by_name):
         return cached
     options = options.replace(revision=None)
     planner = None if options.family == NO_FAMILY else bind_model(base.headers, options, open_adapters(options.lora))
@@ -113,23 +215,31 @@ def _copy_of_embedding(resident: Resident, base: Base, planner: Planner) -> str 
     return tied[1] if was_compared or base.are_equal(*tied) else None
 
 
-def _commit(resident: Resident, update: Update, options: LoadConfig, keeps_adapters: bool) -> None:
-    write_plan, base = update.write_plan, update.base
+def _remember(
+    resident: Resident,
+    write_plan: WritePlan,
+    base: Base | None,
+    replaced: Mapping[str, StoredTensor],
+    input_scales: Mapping[str, list[float] | None],
+    options: LoadConfig,
+    keeps_adapters: bool,
+) -> None:
+    resident.updates += 1
     plan = write_plan.plan
     if base is not resident.base:
         # The outputs' records would keep the first source alive, if it was in memory.
         resident.outputs.update({name: output.without_source() for name, output in resident.outputs.items()})
     if base is not None:
-        base.replaced.update(update.replaced)
+        base.replaced.update(replaced)
     if write_plan.base is None:
         resident.input_scales = plan.input_scales
         resident.describe_as(write_plan.outputs)
     else:
-        resident.input_scales.values.update(update.input_scales)
-        resident.describe_as(resident.input_scales.restated(resident.outputs, update.input_scales))
+        resident.input_scales.values.update(input_scales)
+        resident.describe_as(resident.input_scales.restated(resident.outputs, input_scales))
     resident.base, resident.model_config = base, plan.model_config
     resident.share, resident.adapted = plan.share, write_plan.adapted
-    resident.cached_plan = write_plan if write_plan.base else None
+    resident.cached_plan = write_plan if write_plan.base or isinstance(write_plan, FedPlan) else None
     resident.options = options.replace(mmap=resident.options.mmap)
     if not keeps_adapters:
         resident.adapters = pinned(plan.adapters)
@@ -139,16 +249,8 @@ def _needs_rounding(base: Base | None, source: Source, options: LoadConfig) -> b
     """Quantizing works in the stored dtype, so a trainer's wider floats must go through the base's plan."""
     if not (options.quantize and isinstance(source, Mapping)) or base is None:
         return False
+    if isinstance(source, Checkpoint) and source.feed is not None:
+        dtypes = {tensor.dtype for tensor in source.tensors.values()}
+        if source.quantized_to or dtypes <= {tensor.dtype for tensor in base.headers.tensors.values()}:
+            return False
     return all(is_ordinary_float(t.dtype) and not isinstance(t.storage, Pieces) for t in base.headers.values())
-
-
-def _checkpoints(stream: object) -> Iterator[Checkpoint]:
-    problem = ConfigError(
-        f"reload cannot use a {type(stream).__name__}: pass a path, a Hub id, a mapping, or (name, tensor) pairs"
-    )
-    if not isinstance(stream, Iterable):
-        raise problem
-    for pair in stream:
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise problem
-        yield open_checkpoint({pair[0]: pair[1]})

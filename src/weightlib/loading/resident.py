@@ -73,6 +73,8 @@ class Resident:
     input_scales: InputScales = field(default_factory=InputScales)
     #: What `reload` has worked out for the base and these options, so that each bucket costs only its own size.
     cached_plan: Any = None
+    #: How many reloads and commits have succeeded. An update that was staged before the last is void.
+    updates: int = 0
 
     @cached_property
     def quant(self) -> dict[str, PackedModule]:

@@ -1,5 +1,6 @@
 """What a load returns."""
 
+import functools
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,8 +15,10 @@ from weightlib.checkpoint import Source
 from weightlib.errors import QuantError, UnknownNameError, did_you_mean
 from weightlib.keywords import ReloadOptions
 from weightlib.loading.group import LoadGroup
-from weightlib.loading.reload import Stream, reload
+from weightlib.loading.incoming_stream import Stream
+from weightlib.loading.reload import reload, stage
 from weightlib.loading.resident import Resident
+from weightlib.loading.staging import StagedUpdate
 from weightlib.options import LoadConfig
 from weightlib.planner.hooks import REPACKED
 from weightlib.planner.outputs import PackedModule
@@ -35,6 +38,8 @@ class LoadStats:
     #: The memory of the outputs, counting tied ones once.
     bytes_kept: int
     seconds: float
+    #: Tensor data that came from a `Receiver`'s senders, as values or as deltas.
+    bytes_received: int = 0
 
 
 class Weights(Mapping[str, torch.Tensor]):
@@ -95,10 +100,28 @@ class Weights(Mapping[str, torch.Tensor]):
         `revision`, `family` and `ignore`. Without a source, only what they affect is read again. A failure
         after the first write raises `StaleWeightsError`, and any later reload that succeeds mends those tensors.
         """
-        started = time.perf_counter()
-        bytes_read = reload(self._resident, source, partial, changes, LoadGroup(group, self._resident.options.device))
-        self.stats = LoadStats(bytes_read, self.stats.bytes_kept, time.perf_counter() - started)
+        started, ranks = time.perf_counter(), LoadGroup(group, self._resident.options.device, source)
+        bytes_read = reload(self._resident, source, partial, changes, ranks)
+        self._record(ranks, bytes_read, time.perf_counter() - started)
         return self
+
+    def stage(
+        self,
+        source: Source | Stream | None = None,
+        *,
+        partial: bool = False,
+        group: "ProcessGroup | None" = None,
+        **changes: Unpack[ReloadOptions],
+    ) -> StagedUpdate:
+        """Read and check what `reload` would, into copies of the tensors that it would write.
+
+        The live tensors stay whole and in use, whatever fails, until the result's `commit`.
+        """
+        ranks = LoadGroup(group, self._resident.options.device, source)
+        return stage(self._resident, source, partial, changes, ranks, functools.partial(self._record, ranks))
+
+    def _record(self, ranks: LoadGroup, bytes_read: int, seconds: float) -> None:
+        self.stats = LoadStats(bytes_read, self.stats.bytes_kept, seconds, ranks.bytes_received)
 
     @cached_property
     def _by_module(self) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """One reload under way: which writes are due, and the tensors that have come for them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -11,7 +12,7 @@ from weightlib.lazy.sources import Substitution, sources
 from weightlib.lazy.storage import Pieces
 from weightlib.lazy.tensor import in_memory
 from weightlib.loading.base import Base, gone, originals_of, remembered
-from weightlib.loading.destination import Write
+from weightlib.loading.destination import Destination, Write
 from weightlib.loading.group import lone_executor
 from weightlib.loading.incoming_names import IncomingNames
 from weightlib.loading.resident import Resident
@@ -38,6 +39,10 @@ class Update:
         #: The given tensors that some write still needs, and those of the base that one has needed.
         self._given: dict[str, StoredTensor] = {}
         self._reused: dict[str, StoredTensor] = {}
+
+    def divert(self, destination: Destination) -> None:
+        """Write there, and leave the resident tensors alone."""
+        self._resident = replace(self._resident, destination=destination)
 
     def receive(self, source: Checkpoint, original: object) -> None:
         """Take some or all of the base's tensors. `original` is the source as the caller gave it."""
@@ -98,6 +103,7 @@ class Update:
         checks = [write.values[0] for write in writes if not write.names and write.rebuild is None]
         destination = self._resident.destination
         destination.check(checks, (value for write in writes for value in write.values), executor)
+        destination.reserve(name for write in writes for name in write.names)
         self._done.update(numbers)
         patches = [Write(w.names[0], w.values[0], w.region) for w in writes if w.names and w.rebuild is None]
         destination.write(patches, executor)

@@ -25,6 +25,8 @@ def bind_model(checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[O
     """A planner that has had every weight of the model added."""
     if options.mmap:
         raise ConfigError("mmap=True needs a pre-sharded source: write one with `weightlib shard`")
+    if options.quantize is not None and options.quantize == checkpoint.quantized_to and not adapters:
+        options = options.replace(quantize=None)  # A second rounding would change the values.
     quant = QuantConfig.from_checkpoint(checkpoint)
     kind = find_family(checkpoint.config, options.family, checkpoint)
     if kind is None and needs_family(options):

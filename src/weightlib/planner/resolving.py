@@ -50,7 +50,8 @@ def plan_of(resolved: Checkpoint | Presharded, options: LoadConfig) -> RankPlan:
     if options.family == NO_FAMILY:
         _check_unchanged(resolved, options)
         return plan_as_stored(resolved, options)
-    return _with_input_scales(bind_model(resolved, options, open_adapters(options.lora)).plan())
+    plan = bind_model(resolved, options, open_adapters(options.lora)).plan()
+    return _with_input_scales(replace(plan, config=options))
 
 
 def plan_as_stored(checkpoint: Checkpoint, options: LoadConfig) -> RankPlan:

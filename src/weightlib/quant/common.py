@@ -96,7 +96,8 @@ def group_index(name: str, group_size: int) -> Component:
         along = elementwise(1)
         operands, results = [Operand(value, along)], [Result(value.dtype, along)]
         shape, batch = value.shape[-1:], value.shape[:-1]
-        return Step(f"check {name}", shape, operands, results, verify, batch=batch, any_device=True).outputs()[0]
+        step = Step(f"check {name}", shape, operands, results, verify, batch=batch, any_device=True, only_checks=True)
+        return step.outputs()[0]
 
     return Component(name, (Along(IN),), source=checked)
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 
 from weightlib.collector import collector_paused
+from weightlib.lazy.feed import PeerMemory
 from weightlib.lazy.storage import Storage, StoredTensor, read_bytes
 from weightlib.lazy.tensor import Lazy
 from weightlib.lazy.views import row_major, strides_of
@@ -59,12 +60,17 @@ class Executor:
 
     def run(self, tasks: Sequence[Task]) -> None:
         """Run tasks in the order of their bytes in the files."""
-        ordered, sources = survey([placed(task, self._compute) for task in tasks])
+        tasks = [placed(task, self._compute) for task in tasks]
+        ordered, sources = survey(tasks)
         try:
+            if peer := next((t.storage for t in sources if isinstance(t.storage, PeerMemory)), None):
+                return peer.feed.run(tasks, self)
             with self.reading(sources) as reader:
                 self.perform(ordered, reader)
         finally:
-            ordered.clear()  # A worker's traceback reaches this list, and through it every output.
+            # A worker's traceback reaches these lists, and through them every output.
+            ordered.clear()
+            tasks.clear()
 
     @contextlib.contextmanager
     def reading(self, sources: Iterable[StoredTensor]) -> Iterator[Reader]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 _LOCAL_SIZE_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _MEMBERSHIP = "/proc/self/cgroup"
 _CGROUPS = "/sys/fs/cgroup"
+#: The keys of memory.stat, in version 2 and then in version 1.
+_PINNED_MEMORY = ("anon", "shmem", "total_rss", "total_shmem")
 
 #: What the engines that are loading have said of their ranks on this host.
 _stated_ranks: list[int] = []
@@ -46,21 +49,39 @@ def usable_cpus() -> int:
     return min(allowed, math.ceil(min([total, *_quotas()]) / local_ranks()))
 
 
+def available_memory() -> float:
+    """The bytes that this process may still take without swapping or being killed. Infinite where nothing says."""
+    stated = re.search(r"^MemAvailable:\s+(\d+) kB", _text("/proc/meminfo"), re.MULTILINE)
+    room = [int(stated[1]) << 10 if stated else math.inf]
+    for words in _limits("memory", ["memory.max", "memory.stat"], ["memory.limit_in_bytes", "memory.stat"]):
+        # The page cache counts towards the limit too, but it gives way.
+        counts = dict(zip(words[1::2], words[2::2], strict=False))
+        if words and words[0].isdecimal():
+            room.append(int(words[0]) - sum(int(counts.get(key, 0)) for key in _PINNED_MEMORY))
+    return min(room)
+
+
 def _quotas() -> Iterator[float]:
-    """The quotas, in CPUs, of this process's cgroup and its ancestors, in either version of cgroups."""
+    """In CPUs."""
+    for words in _limits("cpu", ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        match words:
+            case [quota, period] if quota.isdecimal() and period.isdecimal():
+                yield int(quota) / int(period)
+
+
+def _limits(controller: str, version_2: list[str], version_1: list[str]) -> Iterator[list[str]]:
+    """The words in these files of this process's cgroup, and of each of its ancestors, in either version of cgroups."""
     for line in _text(_MEMBERSHIP).splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers:
-            root, files = _CGROUPS, ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            root, files = f"{_CGROUPS}/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+            root, files = _CGROUPS, version_2
+        elif controller in controllers.split(","):
+            root, files = f"{_CGROUPS}/{controller}", version_1
         else:
             continue
         # In a container the path may be the host's, with the container's own group mounted as the root.
         for group in (Path(path), *Path(path).parents):
-            match [word for file in files for word in _text(f"{root}{group}/{file}").split()]:
-                case [quota, period] if quota.isdecimal() and period.isdecimal():
-                    yield int(quota) / int(period)
+            yield [word for file in files for word in _text(f"{root}{group}/{file}").split()]
 
 
 def _text(path: str) -> str:

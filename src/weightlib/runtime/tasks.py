@@ -209,7 +209,7 @@ def tasks_for(fills: Iterable[Fill], steps_on: torch.device = CPU) -> Iterator[T
         if lazy.shape != tensor.shape:
             raise ValueError(f"cannot write shape {lazy.shape} into shape {tuple(tensor.shape)}")
         for patch in lazy.patches:
-            source, runs, target = patch.source, patch.runs, _region(patch, tensor)
+            source, runs, target = patch.source, patch.runs, region_of(patch, tensor)
             if source is None:
                 yield ZeroTask(target)
             elif isinstance(source, StoredTensor):
@@ -252,7 +252,7 @@ def _stack_tasks(tensors: Sequence[StoredTensor], runs: tuple[Run, ...], targets
         yield from map(CopyTask, copy_of(tensor, runs, target).split(COPY_BYTES))
 
 
-def _region(patch: Patch, tensor: torch.Tensor) -> torch.Tensor:
+def region_of(patch: Patch, tensor: torch.Tensor) -> torch.Tensor:
     """The part of `tensor` that a patch covers, with its axes in the source's order."""
     if patch[1:] == covering(tensor.shape):
         return tensor

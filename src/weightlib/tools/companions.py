@@ -23,31 +23,38 @@ _QUANT_KEYS = ("quantization_config", "compression_config")
 def companion_files(
     plan: RankPlan, planner: Planner | None, presharded: bool
 ) -> dict[str, Callable[[], Iterator[bytes]]]:
-    checkpoint, options, folder = plan.checkpoint, plan.config, plan.checkpoint.folder
+    options, folder = plan.config, plan.checkpoint.folder
     unpacked = options.dequantize or options.quantize is not None
     files: dict[str, Callable[[], Iterator[bytes]]] = {}
     if folder is not None:
         for name in sorted(folder.filenames()):
             if _COPIED.fullmatch(name) and not (_NOT_COPIED.fullmatch(name) or (unpacked and name in _QUANT_FILES)):
                 files[name] = partial(contents, folder.file(name))
-    config = planner.family.config if planner and planner.family else checkpoint.config
-    if config is not None and config.raw:
-        changes: dict[str, Any] = {}
-        if options.dtype is not None:
-            changes |= dict.fromkeys(("dtype", "torch_dtype"), str(options.dtype).removeprefix("torch."))
-        raw = restated(config.raw, changes, unpacked)
-        if not presharded and plan.ties.broken:
-            raw = restated(raw, {"tie_word_embeddings": False}, False) | {"tie_word_embeddings": False}
-        if planner and options.quantize is not None:
-            if stated := find_quantizer(options.quantize).config(options.quantize, _plain_matrices(planner)):
-                raw["quantization_config"] = dict(stated)
-            elif not presharded:
-                raise ConfigError(
-                    f"the scheme {options.quantize!r} has no quantization_config, which a standard checkpoint needs: "
-                    "give its Quantizer a `config`, or pass layout='fused' or a mesh"
-                )
+    if (raw := result_config(plan, planner, presharded)) is not None:
         files["config.json"] = partial(iter, [to_json(raw)])
     return files
+
+
+def result_config(plan: RankPlan, planner: Planner | None, presharded: bool) -> dict[str, Any] | None:
+    """The keys of the config.json that describes a plan's outputs."""
+    options, config = plan.config, planner.family.config if planner and planner.family else plan.checkpoint.config
+    if config is None or not config.raw:
+        return None
+    changes: dict[str, Any] = {}
+    if options.dtype is not None:
+        changes |= dict.fromkeys(("dtype", "torch_dtype"), str(options.dtype).removeprefix("torch."))
+    raw = restated(config.raw, changes, options.dequantize or options.quantize is not None)
+    if not presharded and plan.ties.broken:
+        raw = restated(raw, {"tie_word_embeddings": False}, False) | {"tie_word_embeddings": False}
+    if planner and options.quantize is not None:
+        if stated := find_quantizer(options.quantize).config(options.quantize, _plain_matrices(planner)):
+            raw["quantization_config"] = dict(stated)
+        elif not presharded:
+            raise ConfigError(
+                f"the scheme {options.quantize!r} has no quantization_config, which a standard checkpoint needs: "
+                "give its Quantizer a `config`, or pass layout='fused' or a mesh"
+            )
+    return raw
 
 
 def restated(raw: Mapping[str, Any], changes: Mapping[str, Any], unpacked: bool) -> dict[str, Any]:

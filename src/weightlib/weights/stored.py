@@ -198,9 +198,8 @@ def all_equal(values: Sequence[Lazy], problem: str, error: type[WeightlibError] 
     geometry = elementwise(len(first.shape))
     operands = [Operand(value, geometry) for value in values]
     compare = partial(_first_if_equal, error, problem)
-    return Step("compare", first.shape, operands, [Result(first.dtype, geometry)], compare, any_device=True).outputs()[
-        0
-    ]
+    results = [Result(first.dtype, geometry)]
+    return Step("compare", first.shape, operands, results, compare, any_device=True, only_checks=True).outputs()[0]
 
 
 def _first_if_equal(
