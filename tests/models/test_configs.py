@@ -204,13 +204,10 @@ def test_deepseek_vl2s_language_config(saved):
     assert_same(weights, dict(wl.load(saved("deepseek_v2")[1], layout="fused")) | bias)
 
 
-@pytest.mark.parametrize(
-    "changes", [{"model_type": "acme"}, {"architectures": ["LlamaForSequenceClassification"]}], ids=str
-)
-def test_an_unknown_family_loads_only_as_stored(saved, changes):
+def test_an_unknown_family_loads_only_as_stored(saved):
     tensors, config = read(saved("llama")[1])
     tensors["score.weight"] = torch.ones(2, 32)
-    source = in_memory(tensors, config | changes)
+    source = in_memory(tensors, config | {"model_type": "acme"})
     assert_same(wl.load(source, dp_size=2), tensors)
     for options in ({"tp_size": 2}, {"pp_size": 2}, {"layout": "fused"}):
         with pytest.raises(wl.DeclarationError, match=r"subclassing weightlib\.models\.Decoder"):

@@ -86,8 +86,7 @@ def test_qwen3_vl_moe_as_released_has_transposed_stacks(wrapped):
     tensors = {name: t.mT if ".experts." in name else t for name, t in model.state_dict().items()}
     config = read(folder)[1]
     assert_same_fused(in_memory(tensors, config | {"transformers_version": "4.57.0.dev0"}), folder)
-    with pytest.raises(wl.CheckpointError, match="down_proj has shape"):
-        wl.plan(in_memory(tensors, config))
+    assert_same_fused(in_memory(tensors, config), folder)
 
 
 def test_an_unknown_tensor_under_the_root_of_a_known_wrapper(wrapped):

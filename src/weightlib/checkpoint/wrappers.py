@@ -33,14 +33,17 @@ def without_wrappers(checkpoint: Checkpoint) -> Checkpoint:
     return _renamed(checkpoint, {name: clean for clean, name in owners.items()})
 
 
-def without_prefix(checkpoint: Checkpoint, inner: str, is_ignored: Callable[[str], object]) -> Checkpoint:
+def without_prefix(
+    checkpoint: Checkpoint, inner: str, is_ignored: Callable[[str], object], is_head: Callable[[str], object]
+) -> Checkpoint:
     """Drop the attribute that a trainer's own module keeps the model in, as in `net.model.layers.0`.
 
-    That is whatever precedes `inner`, provided that every name that is not ignored begins with it.
+    That is whatever precedes `inner`, provided that every name begins with it that is neither ignored nor a head
+    of the trainer's own.
     """
     wanted = [name for name in checkpoint if not is_ignored(name)]
     outer = next((name[: name.index(f".{inner}") + 1] for name in wanted if f".{inner}" in name), "")
-    if not outer or not all(name.startswith(outer) for name in wanted):
+    if not outer or not all(name.startswith(outer) or is_head(name) for name in wanted):
         return checkpoint
     # A pattern may match a name with its prefix or without, and later only the second is known.
     wanted += [name for name in checkpoint if name.startswith(outer) and is_ignored(name.removeprefix(outer))]

@@ -14,7 +14,7 @@ from weightlib.planner.binding import Bound
 from weightlib.planner.planner import Planner
 from weightlib.runtime.executor import Executor
 from weightlib.splits import Fused
-from weightlib.weights.contents import is_ordinary_float
+from weightlib.weights.contents import Plain, is_ordinary_float
 from weightlib.weights.names import EXPERT, any_of, fill_layer
 
 
@@ -30,6 +30,8 @@ class Spellings:
         self.read_early = set(planner.names.read_early) if planner else set()
         self.respelled: dict[str, str] = {}
         self.stacked: dict[str, Bound] = {}
+        #: The tensors that may come with their last two axes swapped.
+        self.either_way: set[str] = set()
         #: The tensors that stand for two tied names.
         self.tied: set[str] = set()
         for bound in planner.bound if planner else ():
@@ -52,6 +54,8 @@ class Spellings:
                 for info, stored in zip(infos, modules, strict=True):
                     if info.transposed == stored.info.transposed and stored.has("weight"):
                         self.respelled |= dict.fromkeys(self._names(info.spellings, bound.layer), stored.label())
+                    elif info.spellings == stored.info.spellings and isinstance(bound.first.content, Plain):
+                        self.either_way.add(stored.label())
 
     def _names(self, spellings: Iterable[str], layer: int | None) -> Iterator[str]:
         for spelling in spellings:
@@ -108,7 +112,9 @@ class IncomingNames:
         if self._is_left_out(name):
             return
         if name in self._base.tensors or name in spellings.respelled:
-            yield tensor._replace(name=name if name in self._base.tensors else spellings.respelled[name])
+            own = self._base.tensors[name if name in self._base.tensors else spellings.respelled[name]]
+            is_turned = own.name in spellings.either_way and tensor.shape != own.shape
+            yield _transposed(tensor, own) if is_turned else tensor._replace(name=own.name)
         elif name in spellings.stacked:
             yield from _unstacked(spellings.stacked[name], tensor)
         elif tensor.name.startswith(PEFT_PREFIX) and (".base_layer." in name or ".lora_" in name):
@@ -156,6 +162,15 @@ def _checksum(tensor: StoredTensor) -> bytes:
     if isinstance(tensor.storage, torch.Tensor):
         return checksum(tensor.storage)
     return checksum(Executor().tensors([Lazy.stored(tensor)], torch.device("cpu"))[0])
+
+
+def _transposed(tensor: StoredTensor, own: StoredTensor) -> StoredTensor:
+    """`tensor` in the orientation of the base's `own`, if that makes it fit."""
+    if tensor.shape != (*own.shape[:-2], own.shape[-1], own.shape[-2]):
+        return tensor._replace(name=own.name)
+    if isinstance(tensor.storage, torch.Tensor):
+        return in_memory(tensor.storage.mT, own.name)
+    return patchwork(own.name, Lazy.stored(tensor).transposed())
 
 
 def _unstacked(bound: Bound, stack: StoredTensor) -> Iterator[StoredTensor]:

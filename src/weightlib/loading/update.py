@@ -88,7 +88,9 @@ class Update:
         needed_by = self.write_plan.needed_by
         self.input_scales |= self._resident.input_scales.read(tensors)
         for name, tensor in tensors.items():
-            self.replaced[name] = remembered(tensor, originals.get(name))
+            original = originals.get(name)
+            is_as_given = original is not None and original.shape == tensor.shape
+            self.replaced[name] = remembered(tensor, original if is_as_given else None)
             if name in needed_by:
                 self._given[name] = tensor
                 self._due.update(needed_by[name])

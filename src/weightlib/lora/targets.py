@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 
 from weightlib.errors import AdapterError
-from weightlib.lazy.geometry import elementwise
+from weightlib.lazy.geometry import Along, elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Lazy, Shape, concat
 from weightlib.lora.keys import Entry
 from weightlib.lora.open_adapter import OpenAdapter
-from weightlib.splits import Fused, Selection
+from weightlib.splits import Fused, Run, Selection
 from weightlib.splits.fused import Axis, Reordered
 from weightlib.weights.declaration import Declaration
 from weightlib.weights.names import EXPERT, fill_layer
@@ -77,7 +77,7 @@ class Target:
 
     def block(self, whole: Lazy) -> Lazy:
         for axis, span in self._spans():
-            whole = whole.narrow(axis, span.start, span.stop)
+            whole = whole.take(axis, _selection(span))
         return whole
 
     def pasted(self, whole: Lazy, block: Lazy) -> Lazy:
@@ -101,7 +101,7 @@ class Target:
         if self._is_one_of_stack and self.stored.experts:
             value = value.narrow(0, self.stored.experts.start, self.stored.experts.stop)
         if self.window:
-            value = value.narrow(axis, self.window[0].start, self.window[0].stop)
+            value = value.take(axis, _selection(self.window[0]))
         return _reordered(value, axis, self.order) if self.order else value
 
     def misfit(self, part: str, expected: Sequence[int]) -> AdapterError:
@@ -217,9 +217,13 @@ def _other_spellings(declaration: Declaration, rows: Axis, stored: StoredModule)
 
 
 def _segment_spans(rows: Axis | None) -> dict[str, range]:
-    """Where each segment lies on an axis that holds them one after another."""
-    if not isinstance(rows, Fused) or rows.repeat > 1:
+    """Where each segment lies on an axis that holds them one after another, or alternates them row by row."""
+    if not isinstance(rows, Fused):
         return {}
+    if rows.repeat > 1:
+        step = len(rows.parts)
+        alternates = rows.extent == rows.repeat * step
+        return {name: range(n, rows.extent, step) for n, name in enumerate(rows.parts)} if alternates else {}
     stops = accumulate(part.extent for part in rows.parts.values())
     return {n: range(stop - part.extent, stop) for (n, part), stop in zip(rows.parts.items(), stops, strict=True)}
 
@@ -228,8 +232,30 @@ def _pasted(whole: Lazy, block: Lazy, spans: Sequence[tuple[int, range]]) -> Laz
     if not spans:
         return block
     axis, span = spans[0]
+    if span.step > 1:
+        return _interleaved(whole, block, axis, span)
     middle = _pasted(whole.narrow(axis, span.start, span.stop), block, spans[1:])
     return concat([whole.narrow(axis, 0, span.start), middle, whole.narrow(axis, span.stop, whole.shape[axis])], axis)
+
+
+def _selection(span: range) -> Selection:
+    return Selection.of(span) if span.step == 1 else Selection.from_runs([Run(span.start, 1, len(span), span.step)])
+
+
+def _interleaved(whole: Lazy, block: Lazy, axis: int, rows: range) -> Lazy:
+    """A step, as a patch cannot fill every other row."""
+    geometry = elementwise(len(whole.shape))
+    sparse = (*geometry[:axis], Along(axis - len(geometry), rows.step), *geometry[axis + 1 :])
+    dtype = torch.promote_types(whole.dtype, block.dtype)
+    operands = [Operand(whole.to(dtype), geometry), Operand(block, sparse)]
+    paste = partial(_paste_rows, axis, slice(rows.start, None, rows.step))
+    return Step("interleave", whole.shape, operands, [Result(dtype, geometry)], paste, any_device=True).outputs()[0]
+
+
+def _paste_rows(axis: int, rows: slice, _: Box, whole: torch.Tensor, block: torch.Tensor) -> torch.Tensor:
+    result = whole.clone()
+    result.movedim(axis, 0)[rows] = block.movedim(axis, 0)
+    return result
 
 
 def _reordered(value: Lazy, axis: int, order: Selection) -> Lazy:

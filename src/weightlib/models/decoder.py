@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.errors import ConfigError
 from weightlib.models.blocks import ATTENTION, LAYER, MLP, cache_scales, linear, norm, parameter
+from weightlib.models.task_heads import TASK_HEAD, is_base_model, is_causal, is_for_another_task
 from weightlib.splits import Dim, Even, Fused, Heads, Vocab
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
@@ -41,7 +42,8 @@ _MTP_NUMBER = re.compile(r"(?:^|\.)mtp(?:[._]layers)?\.(\d{1,2})\.")
 class Decoder(Family):
     """Llama's weights, as dimensions and methods that a family overrides where it differs.
 
-    Private: `draft_names`, `draft_period`, `draft_layer`, `draft_inputs`, `draft_outputs`.
+    Private: `draft_names`, `draft_period`, `draft_layer`, `draft_inputs`, `draft_outputs`, `is_presumed`,
+    `is_task_head`.
     """
 
     roots: ClassVar[tuple[str, ...]] = (
@@ -70,14 +72,19 @@ class Decoder(Family):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
+        if not is_causal(config):
+            self.strict = False
         if self.is_wrapped and not self.towers:
             self.towers = tuple(root + tower for root in ("", "model.") for tower in _TOWERS)
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
-        """A classifier or a reward model is not claimed, since it has other heads than those declared here."""
-        plain = re.compile(r".*(ForCausalLM|ForConditionalGeneration)|(?!.*(For|DoubleHeads)).*").fullmatch
-        return all(map(plain, config.architectures or ())) and super().support(config)
+        """The model type decides, whatever head the model has."""
+        return super().support(config)
+
+    @classmethod
+    def is_presumed(cls, config: ModelConfig) -> bool:
+        return super().is_presumed(config) or not is_causal(config)
 
     @cached_property
     def hidden(self) -> Dim:
@@ -178,10 +185,8 @@ class Decoder(Family):
 
     def head(self) -> WeightModule:
         """`lm_head`, tied to the embedding if the config says so."""
-        names = self.config.architectures
-        headless = bool(names) and all(n.endswith("Model") and "LMHead" not in n for n in names or ())
-        tied_to = self.stored_embedding if self._tied else ()
-        info = CkptWeightInfo(self.stored_head, tied_to=tied_to, optional=headless)
+        tied_to = self.stored_embedding if self._tied and not is_for_another_task(self.config) else ()
+        info = CkptWeightInfo(self.stored_head, tied_to=tied_to, optional=self._may_lack_head)
         return AtomicWeight("lm_head.weight", [info], split=(self.vocab, self.hidden), quantizable=False)
 
     def ignored(self) -> Iterable[str]:
@@ -214,6 +219,13 @@ class Decoder(Family):
     def is_outside(self, name: str) -> bool:
         heads = tuple(head.removesuffix("weight") for head in self.stored_head)
         return self.is_wrapped and not name.startswith((self._root, *heads)) and not re.search(MTP_MODULE, name)
+
+    def is_task_head(self, name: str) -> bool:
+        if TASK_HEAD.match(name):
+            return True
+        # Where the config announces another class, its heads may have any name.
+        own = (self._root or self.layer_prefix, *(head.removesuffix("weight") for head in self.stored_head))
+        return not is_causal(self.config) and not name.startswith(own)
 
     def draft_patterns(self) -> Iterable[str]:
         """Speculative layers are in a module of their own, or numbered on from the model's."""
@@ -260,6 +272,16 @@ class Decoder(Family):
     def _group(self, name: str, weights: Iterable[WeightModule]) -> WeightModule:
         group = super()._group(name, weights)
         return with_infos(group, partial(replace, in_pieces=True)) if self.in_pieces else group
+
+    @property
+    def _may_lack_head(self) -> bool:
+        """An ordinary causal model may not. One that was saved through its base class shows it in its root."""
+        if is_base_model(self.config) or is_for_another_task(self.config):
+            return True
+        if not self._tensors or self._tied or any(name in self._tensors for name in self.stored_head):
+            return False
+        is_bare = self._root != self.roots[0] and self._root in ("", "language_model.")
+        return is_bare or any(TASK_HEAD.match(name) and not self.is_wrapped for name in self._tensors)
 
     @property
     def _tied(self) -> bool:

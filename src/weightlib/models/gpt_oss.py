@@ -8,12 +8,14 @@ from weightlib.splits import Dim, Fused, Heads
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import WeightModule
+from weightlib.weights.names import EXPERT
 
 
 class GptOss(MoeDecoder):
     model_types = ("gpt_oss",)
     defaults = {"head_dim": 64, "attention_bias": True}
     expert_width_key = "intermediate_size"
+    stored_names = {"router": "router|router.linear"}
 
     def attention(self, index: int) -> Iterable[WeightModule]:
         yield from super().attention(index)
@@ -26,10 +28,29 @@ class GptOss(MoeDecoder):
     def routed_experts(self) -> Iterable[WeightModule]:
         width = self.expert_ffn
         gate_up = Fused(repeat=width.extent, gate=width, up=width)
-        for name, rows, columns in (
-            (f"{EXPERTS}.gate_up_proj", gate_up, self.hidden),
-            (f"{EXPERTS}.down_proj", self.hidden, width),
+        for name, rows, columns, parts in (
+            ("gate_up_proj", gate_up, self.hidden, ("gate_proj", "up_proj")),
+            ("down_proj", self.hidden, width, ("down_proj",)),
         ):
-            weight, bias = CkptWeightInfo(name, transposed=True), CkptWeightInfo(f"{name}_bias")
-            yield AtomicWeight(f"{name}.weight", [weight], split=(self.experts, rows, columns))
-            yield AtomicWeight(f"{name}.bias", [bias], split=(self.experts, rows), summed_over=columns)
+            module = f"{EXPERTS}.{name}"
+            yield AtomicWeight(
+                f"{module}.weight",
+                [CkptWeightInfo(module, transposed=True)],
+                alternatives=_as_linears(name, parts, "weight"),
+                split=(self.experts, rows, columns),
+            )
+            yield AtomicWeight(
+                f"{module}.bias",
+                [CkptWeightInfo(f"{module}_bias")],
+                alternatives=_as_linears(name, parts, "bias"),
+                split=(self.experts, rows),
+                summed_over=columns,
+            )
+
+
+def _as_linears(name: str, parts: Iterable[str], kind: str) -> list[list[CkptWeightInfo]]:
+    """llm-compressor gives each expert a linear for each part. Unsloth leaves gate and up interleaved in one."""
+    return [
+        [CkptWeightInfo(f"{EXPERTS}.{EXPERT}.{part}.{kind}") for part in parts],
+        [CkptWeightInfo(f"{EXPERTS}.{name}s.{EXPERT}.{kind}")],
+    ]

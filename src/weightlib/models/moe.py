@@ -16,7 +16,10 @@ EXPERTS = f"{MLP}.experts"
 
 
 class MoeDecoder(Decoder):
-    """A `Decoder` with a router and experts, stored one by one or stacked, in some or all layers."""
+    """A `Decoder` with a router and experts, stored one by one or stacked, in some or all layers.
+
+    Private: `stacks_either_way`.
+    """
 
     #: What a layer's mixture may be stored under.
     stored_mixtures: ClassVar[tuple[str, ...]] = ("mlp",)
@@ -25,6 +28,8 @@ class MoeDecoder(Decoder):
     expert_width_key: ClassVar[str] = "moe_intermediate_size"
     #: The router has a float32 bias that only affects which experts are chosen.
     score_correction: bool = False
+    #: Stacked experts are found both as [experts, out, in] and as [experts, in, out].
+    stacks_either_way: ClassVar[bool] = False
 
     @cached_property
     def experts(self) -> Experts:
@@ -74,13 +79,13 @@ class MoeDecoder(Decoder):
         yield AtomicWeight(
             f"{EXPERTS}.gate_up_proj.weight",
             [gate, up],
-            alternatives=[[self._stacked("gate_up_proj")], [self._one_by_one("gate_up_proj")]],
+            alternatives=[*self._stacked("gate_up_proj"), [self._one_by_one("gate_up_proj")]],
             split=(self.experts, Fused(gate=width, up=width), self.hidden),
         )
         yield AtomicWeight(
             f"{EXPERTS}.down_proj.weight",
             [down],
-            alternatives=[[self._stacked("down_proj")]],
+            alternatives=self._stacked("down_proj"),
             split=(self.experts, self.hidden, width),
         )
 
@@ -98,8 +103,22 @@ class MoeDecoder(Decoder):
     def _one_by_one(self, *modules: str) -> CkptWeightInfo:
         return CkptWeightInfo(self._spellings(*(f"experts.{{expert_id}}.{m}.weight" for m in modules)))
 
-    def _stacked(self, name: str) -> CkptWeightInfo:
-        return CkptWeightInfo(self._spellings(f"experts.{name}"), transposed=self.stacks_transposed)
+    def _stacked(self, name: str) -> list[list[CkptWeightInfo]]:
+        """This checkpoint's orientation, and then the other if an update's shapes could tell the two apart."""
+        orientations = [self.stacks_transposed]
+        if self.stacks_either_way and self.hidden.extent not in (self.expert_ffn.extent, 2 * self.expert_ffn.extent):
+            orientations.append(not self.stacks_transposed)
+        return [[CkptWeightInfo(self._spellings(f"experts.{name}"), transposed=turned)] for turned in orientations]
+
+    @cached_property
+    def _shown_transposed(self) -> bool | None:
+        """What the stored shapes show. The two stacks are never both square."""
+        width, hidden = self.expert_ffn.extent, self.hidden.extent
+        for name, rows, columns in (("down_proj", hidden, width), ("gate_up_proj", 2 * width, hidden)):
+            shape = self.stored_shape(f".experts.{name}")[1:]
+            if rows != columns and shape in ((rows, columns), (columns, rows)):
+                return shape == (columns, rows)
+        return None
 
 
 def shared_ffn(width: int) -> Dim:

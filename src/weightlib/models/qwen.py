@@ -40,8 +40,11 @@ class Qwen3Moe(MoeDecoder):
 
 class Qwen3VlMoe(Qwen3Moe):
     model_types = ("qwen3_vl_moe_text",)
+    stacks_either_way = True
 
     @property
     def stacks_transposed(self) -> bool:
         # Released as [experts, in, out], which transformers 5 turns round and does not turn back on saving.
+        if self._shown_transposed is not None:
+            return self._shown_transposed
         return str(self.config.get("transformers_version", "4.")).startswith("4.")

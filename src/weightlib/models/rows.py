@@ -257,7 +257,7 @@ class MoeRow(DecoderRow, MoeDecoder):
         return self.gated_ffn(f"{MLP}.shared_experts", shared_ffn(self.shared_width)) if self.shared_width else ()
 
     def _stack(self, name: str, one_by_one: list[CkptWeightInfo], rows: Axis, columns: Dim) -> WeightModule:
-        others, split = [[self._stacked(name)], [self._one_by_one(name)]], (self.experts, rows, columns)
+        others, split = [*self._stacked(name), [self._one_by_one(name)]], (self.experts, rows, columns)
         if len(one_by_one) == 2:
-            others.append([self._stacked("gate_proj"), self._stacked("up_proj")])
+            others.append([*self._stacked("gate_proj")[0], *self._stacked("up_proj")[0]])
         return AtomicWeight(f"{EXPERTS}.{name}.weight", one_by_one, alternatives=others, split=split)

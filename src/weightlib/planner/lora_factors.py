@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from weightlib.errors import AdapterError
 from weightlib.lazy.geometry import IN, OUT, elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Lazy, concat
@@ -52,6 +53,11 @@ def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadCon
             for part in experts
             for target in factor_targets(adapter, part.stored, bound.declaration)
         ]
+        if not is_fused and any(update.target.rows and update.target.rows.step > 1 for _, update in updates):
+            raise AdapterError(
+                f"{adapter.name} adapts the segments of {first.stored.label()} apart, but their stored rows "
+                "alternate: pass layout='fused'"
+            )
         columns = first.axes[IN]
         drops_bias = options.bias_on_rank0 and isinstance(columns, Dim) and mesh.part(columns).rank > 0
         if is_fused or any(update.target.rows for _, update in updates):
@@ -79,7 +85,9 @@ def _part_names(bound: Bound) -> list[str]:
 
 def _cut(part: BoundModule, update: Update, rows: Selection, columns: Selection, drops_bias: bool) -> _Pair:
     target = update.target
-    if target.rows:
+    if target.rows and target.rows.step > 1:
+        rows = _among(rows, target.rows)
+    elif target.rows:
         rows = Selection.from_runs(r if r.is_padding else r.shifted(-target.rows.start) for r in rows.runs)
     values = [update.a.take(IN, columns), update.b.take(OUT, rows)]
     if target.adapter.config.lora_bias:
@@ -87,6 +95,12 @@ def _cut(part: BoundModule, update: Update, rows: Selection, columns: Selection,
         values.append(Lazy.zeros(bias.shape, bias.dtype) if drops_bias else bias)
     covered = part.stored.experts or range(part.content.shape[0])
     return _Pair(update, covered[target.experts.start : target.experts.stop] if target.experts else covered, values)
+
+
+def _among(rows: Selection, span: range) -> Selection:
+    """Where `rows` are in `span`. Padding follows them."""
+    real = Selection.of(span.index(row) for row in rows if row is not None)
+    return real + Selection.padding(len(rows) - len(real))
 
 
 def _outputs(

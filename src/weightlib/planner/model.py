@@ -1,14 +1,17 @@
 """Walks a model's family through the planner, and accounts for every stored tensor."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from weightlib.checkpoint import Checkpoint
+import torch
+
+from weightlib.checkpoint import Checkpoint, StoredTensor
 from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError, ConfigError, DeclarationError, SplitError, WeightlibError, did_you_mean
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.options import LoadConfig, cuts_anything
 from weightlib.planner.binding import Bound
 from weightlib.planner.planner import Planner
+from weightlib.planner.towers import check_no_towers
 from weightlib.registry import registered
 from weightlib.splits import Part
 from weightlib.splits.placement import stage_layers
@@ -73,6 +76,8 @@ def _bind(
     planner = Planner(checkpoint, options, adapters, quant, family)
     ignored = list(options.ignore)
     if family is None:
+        if not options.vision:
+            check_no_towers(checkpoint, options)
         planner.layers = range((config and config.num_hidden_layers) or 0)
         _add_as_stored(planner, checkpoint.tensors)
     else:
@@ -106,6 +111,7 @@ def _add_family(planner: Planner, family: Family) -> None:
         for layer, weights in family.groups(stack):
             planner.add(weights, layer, stack=stack.name, keep=options.pp_rank == options.pp_size - 1)
     _add_towers(planner, family)
+    _add_task_heads(planner, family)
     _check_expert_options(planner)
 
 
@@ -136,6 +142,16 @@ def _add_towers(planner: Planner, family: Family) -> None:
     _add_as_stored(planner, stored, stack=_TOWER, keep=options.pp_rank == 0 and options.vision)
 
 
+def _add_task_heads(planner: Planner, family: Family) -> None:
+    """They are loaded whole, on the last stage."""
+    options, names = planner.options, planner.names
+    if len(names.claimed) < len(names.tensors):
+        is_ignored = any_of(family.ignored())
+        heads = [name for name in names.tensors.keys() - names.claimed if family.is_task_head(name)]
+        stored = sorted(name for name in heads if not is_ignored(name))
+        _add_as_stored(planner, stored, keep=options.pp_rank == options.pp_size - 1)
+
+
 def _is_under(weight: Bound, prefixes: tuple[str, ...]) -> bool:
     return weight.first.stored.template.startswith(prefixes)
 
@@ -159,7 +175,16 @@ def _add_as_stored(planner: Planner, stored: Iterable[str], stack: str = TEXT, k
             add(weight, keep_dtype=False)
     for name in unclaimed:
         if name not in names.claimed and not names.is_written_off(name):
-            add(name, keep_dtype=quant is not None and "scale" in name.rpartition(".")[2])
+            is_scale = quant is not None and "scale" in name.rpartition(".")[2]
+            add(name, keep_dtype=is_scale or _is_wide_router_bias(name, names.tensors))
+
+
+def _is_wide_router_bias(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
+    """A float32 bias beside a narrower router only chooses experts, and was kept in float32 on purpose."""
+    if not name.endswith((".gate.bias", ".router.bias")) or tensors[name].dtype != torch.float32:
+        return False
+    router = tensors.get(name.removesuffix("bias") + "weight")
+    return router is not None and router.dtype.itemsize < 4
 
 
 def _stored_layers(planner: Planner, family: Family) -> int:
@@ -209,7 +234,9 @@ def _unknown_family(checkpoint: Checkpoint) -> DeclarationError:
     if config is None:
         what = "has no config.json, so its family is unknown; give one with open_checkpoint(source, config=...)"
     else:
-        hint = did_you_mean(config.model_type or "", set(known_model_types()) - {config.model_type})
+        is_known = config.model_type in known_model_types()
+        hint = ", in a form that its family does not read"
+        hint = hint if is_known else did_you_mean(config.model_type or "", known_model_types())
         kind = f"model_type {config.model_type!r}{hint}, architectures {list(config.architectures or ())}"
         what = f"is of no known family: {kind}"
     return DeclarationError(

@@ -7,9 +7,10 @@ from weightlib.checkpoint.wrappers import PEFT_PREFIX, peft_state_refusal, witho
 from weightlib.errors import ConfigError, Problems, at_resource_limits
 from weightlib.lazy.tensor import Lazy
 from weightlib.lora.option import open_adapters
+from weightlib.models.task_heads import TASK_HEAD, is_causal
 from weightlib.options import NO_FAMILY, LoadConfig, value_changing_options
 from weightlib.planner.absent import check_index
-from weightlib.planner.model import bind_model
+from weightlib.planner.model import bind_model, needs_family
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.share import Share
@@ -108,8 +109,11 @@ def _unwrapped(checkpoint: Checkpoint, options: LoadConfig) -> Checkpoint:
     layers = tuple(root + family.layer_prefix for root in family.roots) if family else ()
     if not layers or any(name.startswith(layers) for name in checkpoint.tensors):
         return checkpoint
+    was_always_known = family and checkpoint.config and family.strict and is_causal(checkpoint.config)
+    if not (was_always_known or needs_family(options) or options.family):
+        return checkpoint  # Such a model has always loaded whole under its stored names.
     for inner in layers:
-        if (found := without_prefix(checkpoint, inner, any_of(options.ignore))) is not checkpoint:
+        if (found := without_prefix(checkpoint, inner, any_of(options.ignore), TASK_HEAD.match)) is not checkpoint:
             if found.dropped_prefix.endswith(PEFT_PREFIX) and any(".base_layer." in name for name in found):
                 raise peft_state_refusal(checkpoint.name)
             return found

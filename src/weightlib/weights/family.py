@@ -36,7 +36,7 @@ class Family(Registered):
 
     Private: `stored_names`, `size_keys`, `strict`, `wrappers`, `maker`, `stacks`, `groups`, `root_in`,
     `is_presumed`, `other_keys`, `locate`, `stored_shape`, `is_outside`, `drafts`, `draft_patterns`, `recognizes`,
-    `factor`, `layer_numbers`, `stored_shapes`.
+    `factor`, `layer_numbers`, `stored_shapes`, `is_task_head`.
     """
 
     #: The `model_type` values that it reads. Not inherited, so a subclass claims only what it names.
@@ -187,6 +187,10 @@ class Family(Registered):
         """Whether a stored tensor is a wrapper's own, and no part of the text model."""
         return False
 
+    def is_task_head(self, name: str) -> bool:
+        """Whether a stored tensor that is not declared belongs to a classifier's head, a value head or the like."""
+        return False
+
     @classmethod
     def is_presumed(cls, config: ModelConfig) -> bool:
         """Whether only the language model is known, inside a wrapper that may hold anything else."""
@@ -212,7 +216,7 @@ def find_family(
         return _named_family(asked, config)
     if config is None:
         return None
-    matches = _without_superseded(claimants(registered(Family), "support", config))
+    matches = _without_superseded(claimants(registered(Family), "support", config), config)
     if checkpoint is not None and all(map(_is_built_in, matches)):
         matches = claimants(registered(Family), "recognizes", checkpoint) or matches
     # A family that names the wrapper beats one that only names the language model inside it.
@@ -221,11 +225,11 @@ def find_family(
     return most_specific(matches, f"the model type {config.model_type!r}") if matches else None
 
 
-def _without_superseded(matches: list[type[Family]]) -> list[type[Family]]:
+def _without_superseded(matches: list[type[Family]], config: ModelConfig) -> list[type[Family]]:
     """A program's own family goes on being used when a later release declares the same model type."""
     if all(map(_is_built_in, matches)):
         return matches
-    return [family for family in matches if family.strict or not _is_built_in(family)]
+    return [f for f in matches if not _is_built_in(f) or (f.strict and not f.is_presumed(config))]
 
 
 def _is_built_in(family: type[Family]) -> bool:
@@ -242,7 +246,7 @@ def _named_family(asked: object, config: ModelConfig | None) -> type[Family] | N
     families = registered(Family)
     matches = [f for f in families if asked in vars(f).get("model_types", ())]
     if matches := matches or [f for f in families if asked == f.__name__]:
-        return most_specific(_without_superseded(matches), f"the name {asked!r}")
+        return most_specific(_without_superseded(matches, config), f"the name {asked!r}")
     raise ConfigError(
         f"family={asked!r} is not a declared family{did_you_mean(str(asked), known_model_types())}. "
         f"Pass {NO_FAMILY!r}, a Family subclass or one of: {', '.join(known_model_types())}"

@@ -1,0 +1,28 @@
+"""Refuses `vision=False` where no family says which tensors are the towers'."""
+
+import re
+
+from weightlib.checkpoint import Checkpoint
+from weightlib.errors import ConfigError
+from weightlib.options import LoadConfig
+from weightlib.weights.names import any_of
+
+_OTHER_MODALITY = re.compile(r"vision|visual|image|video|audio|speech|multi_?modal|(^|[._])(vit|vpm|mm)([._]|$)")
+_LAYER_NUMBER = re.compile(r"\.\d+\.")
+
+
+def check_no_towers(checkpoint: Checkpoint, options: LoadConfig) -> None:
+    """Names and configs can show that there is a tower, but not where it ends."""
+    is_ignored = any_of(options.ignore)
+    names = [name for name in checkpoint.tensors if not is_ignored(name)]
+    found = {name[: match.end()] for name in names if (match := _OTHER_MODALITY.search(name))}
+    sections = checkpoint.config.raw if checkpoint.config else {}
+    if not found and any(key.endswith("_config") and _OTHER_MODALITY.search(key) for key in sections):
+        stacks = {name[: match.start()] for name in names if (match := _LAYER_NUMBER.search(name))}
+        found = stacks if len(stacks) > 1 else found
+    if found:
+        raise ConfigError(
+            f"vision=False cannot be honoured: no family says which tensors of {checkpoint.name} are its towers', "
+            f"and it has names that begin with {', '.join(sorted(found)[:6])}. List the towers and their projectors in "
+            "ignore=, in place of vision=False"
+        )
