@@ -28,7 +28,10 @@ class Base:
         checkpoint, originals = plan.checkpoint, originals_of(source, plan.checkpoint.dropped_prefix)
         tensors = checkpoint.tensors
         kinds = {type(tensor.storage) for tensor in tensors.values()}
-        if plan.read_early or not all(issubclass(kind, Storage) for kind in kinds):
+        is_in_files = all(issubclass(kind, Storage) for kind in kinds)
+        #: Whether its plan serves any source with the same headers: no data went into it, and none is kept alive.
+        self.stands_for_others = not (plan.read_early or Pieces in kinds or (hold and not is_in_files))
+        if plan.read_early or not is_in_files:
             tensors = {name: self._header(stored, plan, originals, hold) for name, stored in tensors.items()}
         #: What partial updates are planned on. It needs no side file, since those may have changed or gone.
         self.headers = replace(checkpoint, tensors=tensors, config=plan.model_config, folder=None, feed=None)

@@ -68,5 +68,7 @@ def load_weights(plan: RankPlan, group: LoadGroup, post_process: PostProcess | N
     )
     if plan.adapters and resident.base is not None:
         resident.adapted = WritePlan(resident, plan).adapted
+    elif resident.base is not None and resident.base.headers.tensors is plan.checkpoint.tensors:
+        resident.cached_plan = plan
     kept = sum({id(tensor): tensor.nbytes for tensor in new.tensors.values()}.values())
     return Weights(resident, LoadStats(executor.bytes_read, kept, time.perf_counter() - started, group.bytes_received))

@@ -25,10 +25,11 @@ from weightlib.lora.option import open_adapters
 from weightlib.options import NO_FAMILY, LoadConfig, cuts_anything
 from weightlib.planner.absent import check_index
 from weightlib.planner.model import bind_model
-from weightlib.planner.planner import Planner
+from weightlib.planner.planner import Planner, with_quantization
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.resolving import plan_of, resolve
 from weightlib.weights.contents import is_ordinary_float
+from weightlib.weights.quant import QuantConfig
 
 
 class FedPlan(WritePlan):
@@ -139,7 +140,13 @@ def _prepare(
     fed = whole if isinstance(whole, Checkpoint) and whole.feed is not None else None
     if fed is not None and not changed and isinstance(last := resident.cached_plan, FedPlan) and last.is_for(fed):
         return Update(resident, last, range(len(last.writes)), resident.base)
-    plan = plan_of(resolve(whole, options, resident.model_config), options)
+    resolved = resolve(whole, options, resident.model_config)
+    if isinstance(resolved, Checkpoint) and not {*changed} - {"revision"} and _is_like_base(resolved, resident):
+        write_plan = _plan_on_base(resident, options, is_changed=False, by_name=False)
+        update = Update(resident, write_plan, range(len(write_plan.writes)), resident.base)
+        update.replace_all(resolved, whole)
+        return update
+    plan = plan_of(resolved, options)
     try:
         write_plan = WritePlan(resident, plan) if fed is None else FedPlan(resident, plan, fed)
     except CheckpointError:
@@ -150,6 +157,21 @@ def _prepare(
         raise
     base = Base(plan, whole) if plan.rank_files is None else None
     return Update(resident, write_plan, range(len(write_plan.writes)), base)
+
+
+def _is_like_base(checkpoint: Checkpoint, resident: Resident) -> bool:
+    """Whether planning it would give the base's plan again, but for where the tensors are."""
+    base = resident.base
+    if base is None or not base.stands_for_others or checkpoint.feed is not None or checkpoint.pieces:
+        return False
+    if resident.options.family == NO_FAMILY or _forms(checkpoint) != _forms(base.headers):
+        return False
+    new, old = with_quantization(checkpoint.config, QuantConfig.from_checkpoint(checkpoint)), base.headers.config
+    return (new and dict(new)) == (old and dict(old))  # Not the models themselves, which know their files' names.
+
+
+def _forms(checkpoint: Checkpoint) -> dict[str, object]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.tensors.items()}
 
 
 def _by_name(
@@ -193,6 +215,8 @@ def _plan_on_base(resident: Resident, options: LoadConfig, is_changed: bool, by_
         raise ConfigError("these weights came from a pre-sharded folder, so reload needs a complete source")
     if isinstance(cached, WritePlan) and cached.base and not is_changed and (cached.spellings or not by_name):
         return cached
+    if isinstance(cached, RankPlan) and not is_changed and not by_name:
+        return WritePlan(resident, cached, base)
     options = options.replace(revision=None)
     planner = None if options.family == NO_FAMILY else bind_model(base.headers, options, open_adapters(options.lora))
     if planner and by_name and (head := _copy_of_embedding(resident, base, planner)):

@@ -71,7 +71,7 @@ class Resident:
     adapted: dict[str, set[Region]] = field(default_factory=dict)
     #: Of all experts, under expert parallelism.
     input_scales: InputScales = field(default_factory=InputScales)
-    #: What `reload` has worked out for the base and these options, so that each bucket costs only its own size.
+    #: The plan for the base and these options, so that a bucket or a source of the same shapes is not planned again.
     cached_plan: Any = None
     #: How many reloads and commits have succeeded. An update that was staged before the last is void.
     updates: int = 0

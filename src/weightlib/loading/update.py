@@ -50,6 +50,11 @@ class Update:
         accepted = self._incoming.accept(source)
         self._take(accepted, originals_of(original, self._incoming.prefix))
 
+    def replace_all(self, source: Checkpoint, original: object) -> None:
+        """`receive`, for a source whose names, shapes and dtypes are the base's own."""
+        self.source = source
+        self._take(source.tensors, originals_of(original, source.dropped_prefix))
+
     def stream(self, batches: Iterable[Checkpoint], partial: bool) -> None:
         """Write each tensor before asking for the next, since the stream may reuse its memory."""
         needs, needed_by = self.write_plan.needs, self.write_plan.needed_by

@@ -160,7 +160,7 @@ class Planner:
                 family_roots=self.family.roots if self.family else (),
                 left_out=tuple(name for name in names.tensors if name not in names.claimed) if has_leftovers else (),
                 ignored_outputs=tuple(self._ignored_outputs),
-                model_config=self._model_config(),
+                model_config=with_quantization(self.checkpoint.config, self.quant),
                 joined=names.joined,
                 read_early=names.read_early,
                 input_scales=InputScales.of((w for w in self.kept if isinstance(w, Bound)), self.options),
@@ -243,11 +243,12 @@ class Planner:
                     checks += weight.checks
         return tuple(weight for weight in with_hooks(members, self.options) if not isinstance(weight, Output))
 
-    def _model_config(self) -> ModelConfig | None:
-        config = self.checkpoint.config
-        if self.quant is None:
-            return config
-        return (config or ModelConfig()).model_copy(update={"quantization_config": dict(self.quant)})
+
+def with_quantization(config: ModelConfig | None, quant: QuantConfig | None) -> ModelConfig | None:
+    """The config, with the quantization settings that a checkpoint's side files hold."""
+    if quant is None:
+        return config
+    return (config or ModelConfig()).model_copy(update={"quantization_config": dict(quant)})
 
 
 def _add(outputs: dict[str, Output], new: Iterable[Output]) -> None:

@@ -38,7 +38,7 @@ def share_of(
             if weight.is_text and axes and isinstance(axes[0], Vocab):
                 vocab = _real_rows(axes[0], mesh)
         elif axes and isinstance(axes[0], Experts):
-            if layer in layers or not weight.is_text:
+            if layer not in experts and (layer in layers or not weight.is_text):
                 experts[layer] = tuple(e for e in mesh_for(layer).share(axes[0]) if e is not None)
         elif not heads.keys() >= {"heads", "KV heads"}:
             for dim in (dim for part in weight.modules for axis in part.axes for dim in dims_of(axis)):
