@@ -10,7 +10,8 @@ import torch
 
 from weightlib.lazy.geometry import Along, Geometry, cell_shape, elementwise, following
 from weightlib.lazy.storage import StoredTensor
-from weightlib.lazy.tensor import Computed, Lazy, Shape, Stack
+from weightlib.lazy.tensor import Computed, Lazy, Shape, Stack, concat
+from weightlib.splits import Run, Selection
 
 #: The part of the logical tensor that a tile covers: one range for each axis.
 Box: TypeAlias = tuple[range, ...]
@@ -131,6 +132,46 @@ def reshape(value: Lazy, shape: Shape) -> Lazy:
     axes = tuple(range(-len(shape), 0))
     result = Result(value.dtype, elementwise(len(shape)))
     return Step("reshape", shape, [Operand(value)], [result], _reshaped, axes, any_device=True).outputs()[0]
+
+
+def reordered(value: Lazy, axis: int, order: Selection) -> Lazy:
+    """The result's index `order[j]` is `value`'s j. A step, as inverting a strided order takes a patch for each."""
+    gather = partial(_gather, axis, torch.tensor(list(order), device="cpu").argsort())
+    geometry = elementwise(len(value.shape))
+    operands, results = [Operand(value, geometry)], [Result(value.dtype, geometry)]
+    step = Step("reorder", value.shape, operands, results, gather, (axis - len(value.shape),), any_device=True)
+    return step.outputs()[0]
+
+
+def scattered(pieces: Sequence[tuple[Run, Lazy]], axis: int, size: int) -> Lazy:
+    """Each piece at its run's indices, on an axis of `size`. The runs do not overlap, and the rest is zeros."""
+    joined = concat([value for _, value in pieces], axis)
+    order = Selection.from_runs(run for run, _ in pieces)
+    if all(run.repeat == 1 for run in order.runs):
+        taken, stop = [], 0
+        for position, run in sorted(order.placed(), key=lambda placed: placed[1].start):
+            taken += [Selection.padding(run.start - stop), Selection.span(position, position + run.size)]
+            stop = run.stop
+        return joined.take(axis, Selection.join([*taken, Selection.padding(size - stop)]))
+    rest = Selection.of(sorted(set(range(size)).difference(order)))
+    padded = joined.take(axis, Selection.span(0, len(order)) + Selection.padding(len(rest)))
+    return reordered(padded, axis, order + rest)
+
+
+def scaled(value: Lazy, factor: float) -> Lazy:
+    """Multiplied in at least float32."""
+    geometry, dtype = elementwise(len(value.shape)), torch.promote_types(value.dtype, torch.float32)
+    operands, results = [Operand(value, geometry)], [Result(dtype, geometry)]
+    step = Step("scale", value.shape, operands, results, partial(_multiply, factor), any_device=True)
+    return step.outputs()[0].to(value.dtype)
+
+
+def _gather(axis: int, index: torch.Tensor, _: Box, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.index_select(axis, index.to(tensor.device))
+
+
+def _multiply(factor: float, _: Box, tile: torch.Tensor) -> torch.Tensor:
+    return tile.to(torch.promote_types(tile.dtype, torch.float32)) * factor
 
 
 def _checked(function: Callable[..., None], _: Box, *tensors: torch.Tensor) -> torch.Tensor:

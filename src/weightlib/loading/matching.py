@@ -3,12 +3,16 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mean
+from weightlib.lazy.tensor import Lazy
+from weightlib.loading.converted_outputs import ConvertedOutputs, convert_outputs
 from weightlib.loading.parameters import Slot
+from weightlib.models.conventions import TRAINING_ONLY
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.resolving import plan_of
@@ -29,23 +33,32 @@ class Matches(NamedTuple):
 
 class Matcher:
     def __init__(
-        self, module: nn.Module, slots: dict[str, Slot], rename: Callable[[str], str] | None, plan: RankPlan
+        self, module: nn.Module, slots: dict[str, Slot], rename: Callable[[str], str] | None, plan: RankPlan, model: Any
     ) -> None:
+        """`model` is the transformers model whose conversion tables apply, if there is one."""
         if not (rename is None or callable(rename)):
             raise ConfigError("rename must be a function of a name")
         self._module, self._slots, self._plan = module, slots, plan
-        self._rename = rename or str
+        self._model, self._rename = model, rename or str
+        self._converted = ConvertedOutputs()
         self._is_ignored = any_of(plan.config.ignore)
-        self._prefix = f"{prefix}." if (prefix := getattr(module, "base_model_prefix", "")) else ""
+        self._prefix = (
+            f"{prefix}." if (prefix := getattr(module if model is None else model, "base_model_prefix", "")) else ""
+        )
         self._roots = (plan.root, *plan.family_roots) if plan.family_roots else ("",)
 
     def match(self, outputs: Mapping[str, Output]) -> Matches:
         """Raises unless every output has a place and every parameter has an output."""
         plan, roots = self._plan, self._roots
         problems = Problems()
-        matched: dict[str, Output] = {}
-        unplaced: dict[str, Output] = {}
+        if self._model is not None and plan.config.layout == "checkpoint":
+            self._converted = self._convert(outputs)
+        converted = self._converted
+        matched = {name: output for name, output in converted.made.items() if self._is_wanted(name)}
+        unplaced = {name: output for name, output in converted.made.items() if name not in matched}
         for name, output in outputs.items():
+            if name in converted.consumed:
+                continue
             place = self._find(name, roots)
             if place is None:
                 unplaced[name] = output
@@ -54,14 +67,20 @@ class Matcher:
         if unplaced and plan.family_roots and plan.config.layout == "checkpoint":
             self._match_fused(unplaced, matched)
         for name, other in plan.ties.aliases.items():
-            if (place := self._find(name, roots)) is not None:
+            if name not in converted.consumed and (place := self._find(name, roots)) is not None:
                 matched.setdefault(place, outputs[other])
 
+        matched |= self._training_only(matched)
         self._report_unfilled(matched, unplaced, problems)
-        placed = [output.name for output in matched.values()]
+        placed = [
+            *(output.name for place, output in matched.items() if place not in converted.made),
+            *converted.consumed,
+        ]
         for name in unplaced:
             is_copy = plan.ties.aliases.get(name) in placed
-            if not (is_copy or self._may_leave_out(name, roots, placed)):
+            if name in converted.held_back:
+                problems.add(CheckpointError(converted.held_back[name]))
+            elif not (is_copy or self._may_leave_out(name, roots, placed)):
                 problems.add(
                     CheckpointError(
                         f"{name} has no place in the {type(self._module).__name__}: check that the module is built "
@@ -71,6 +90,32 @@ class Matcher:
         problems.raise_any()
         return Matches(matched, list(unplaced))
 
+    def _convert(self, outputs: Mapping[str, Output]) -> ConvertedOutputs:
+        names: dict[str, str] = {}
+        for name in (*outputs, *self._plan.ties.aliases):
+            renamed = self._rename(name) or name
+            # Where the caller names the very place, the tables have no say.
+            if not self._is_ignored(name) and (renamed == name or renamed not in self._slots):
+                names.setdefault(renamed, name)
+        own = [name for name, slot in self._slots.items() if slot.persistent]
+        converted = convert_outputs(self._model, own, self._plan, outputs, names)
+        dropped = self._plan.checkpoint.dropped_prefix
+        if dropped and any(name.startswith(dropped) for name in own):
+            # The module may be the very one that put the prefix there.
+            return convert_outputs(self._model, own, self._plan, outputs, {dropped + k: v for k, v in names.items()})
+        return converted
+
+    def _is_wanted(self, place: str) -> bool:
+        return place in self._slots and not self._is_ignored(place)
+
+    def _training_only(self, matched: Mapping[str, Output]) -> Iterator[tuple[str, Output]]:
+        """Those that have no memory yet get random values, as in transformers, but the same on every rank."""
+        for name, slot in self._slots.items():
+            if name not in matched and TRAINING_ONLY.search(name) and self._is_wanted(name) and slot.local.is_meta:
+                values = torch.rand(slot.tensor.shape, generator=torch.Generator().manual_seed(0), device="cpu")
+                value = Lazy.constant(values, name).to(self._plan.config.dtype or slot.tensor.dtype)
+                yield name, Output(name, name, "weight", value.shape, value)
+
     def _find(self, name: str, roots: Sequence[str]) -> str | None:
         if self._is_ignored(name):
             return None
@@ -78,6 +123,8 @@ class Matcher:
         return next(found, None)
 
     def _spellings(self, name: str, roots: Sequence[str]) -> Iterator[str]:
+        if (converted := self._converted.renamed.get(name, name)) != name:
+            yield from (converted.removeprefix(self._prefix), self._prefix + converted, converted)
         name = self._rename(name) or name
         names = [name, *(name.removesuffix(old) + new for old, new in _LEGACY_ENDINGS.items() if name.endswith(old))]
         # transformers keeps a stack of experts as a bare parameter.
@@ -123,7 +170,7 @@ class Matcher:
         for n, slot in enumerate(slot for slot in unfilled if not self._is_ignored(slot.name)):
             kind = "parameter" if isinstance(slot.tensor, nn.Parameter) else "buffer"
             is_saved = slot.persistent and not slot.local.is_meta and not _COMPUTED_BUFFER(slot.name)
-            if kind == "parameter" or is_saved:
+            if (kind == "parameter" or is_saved) and not TRAINING_ONLY.search(slot.name):
                 hint = did_you_mean(slot.name, unplaced) if n < _HINTS else ""
                 problems.add(
                     CheckpointError(
@@ -143,7 +190,8 @@ class Matcher:
     def _may_leave_out(self, name: str, roots: Sequence[str], placed: Sequence[str]) -> bool:
         """Whether the caller, or the way that the module is built, shows that it wants no such tensor."""
         spellings = list(self._spellings(name, roots))
-        if self._is_ignored(name) or any(spelling in self._slots for spelling in spellings):
+        converted = self._converted.renamed.get(name, name)
+        if self._is_ignored(name) or self._is_ignored(converted) or any(each in self._slots for each in spellings):
             return True
         if not self._prefix:
             return False
@@ -151,8 +199,9 @@ class Matcher:
         is_listed = any_of(getattr(self._module, "_keys_to_ignore_on_load_unexpected", None) or ())
         if any(is_listed(spelling) or self._is_switched_off(spelling) for spelling in spellings):
             return True
-        is_head = not name.startswith(self._prefix) and any(other.startswith(self._prefix) for other in placed)
-        parent = name.rpartition(".")[0] + "."
+        renamed = (self._converted.renamed.get(other, other) for other in placed)
+        is_head = not converted.startswith(self._prefix) and any(other.startswith(self._prefix) for other in renamed)
+        parent = converted.rpartition(".")[0] + "."
         return is_head and not any(own.startswith(parent) for own in self._slots)
 
     def _is_switched_off(self, name: str) -> bool:

@@ -1,15 +1,18 @@
 """Writes a plan's outputs straight into a module's tensors."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from weightlib.checkpoint import ModelConfig, Source
+from weightlib.conversions.transformers_models import kept_in_float32, model_in
 from weightlib.errors import CheckpointError, ConfigError, Problems, warn
+from weightlib.lazy.sources import sources
 from weightlib.lazy.tensor import Lazy
 from weightlib.loading.destination import Write, is_plain
 from weightlib.loading.group import LoadGroup, lone_executor
@@ -63,7 +66,9 @@ class ModuleFill:
             raise ConfigError(f"{lazy} is a lazy parameter with no shape yet: run the module once first")
         self._alone = lone_executor(plan.config)
         outputs = {output.name: output for output in plan.each_output(self._alone)}
-        self._matched, self._unused = Matcher(live.module, live.slots, rename, plan).match(outputs)
+        model = model_in(live.module)
+        self._matched, self._unused = Matcher(live.module, live.slots, rename, plan, model).match(outputs)
+        self._in_float32 = set() if model is None else self._float32_slots(model)
         self._writes: list[Write] = []
         self._new_fills: list[Fill] = []
         #: For each slot, its tensor, then those of tied names for which the checkpoint has a value of its own.
@@ -84,6 +89,21 @@ class ModuleFill:
         unused = (*self._unused, *self._plan.ignored_outputs)
         return FillReport(stats, self._plan.share, packed_modules(self._matched.values()), unused)
 
+    def _float32_slots(self, model: Any) -> set[Slot]:
+        """The tensors that `from_pretrained` holds in float32 when the rest of the model is in half precision."""
+        slots = {name: slot for name, slot in self._live.slots.items() if is_ordinary_float(slot.tensor.dtype)}
+        counts = Counter(slot.tensor.dtype for slot in slots.values() if isinstance(slot.tensor, nn.Parameter))
+        built_in = max(counts, key=counts.__getitem__, default=torch.float32)
+        dtype = self._plan.config.dtype or built_in
+        if dtype.itemsize > 2:
+            return set()
+        is_listed = kept_in_float32(model, dtype)
+        return {
+            slot
+            for name, slot in slots.items()
+            if is_listed(name) or (slot.tensor.dtype == torch.float32 and built_in.itemsize == 2)
+        }
+
     def _values(self) -> dict[str, Lazy]:
         """What to write under each name. A tied name has an entry only if the checkpoint gives it its own value."""
         values = {}
@@ -100,7 +120,7 @@ class ModuleFill:
 
     def _place(self, slot: Slot, name: str, value: Lazy) -> None:
         target = slot.local
-        if target.is_meta or self._targets[slot]:
+        if target.is_meta or self._targets[slot] or target.dtype != value.dtype:
             target = allocate(
                 tuple(target.shape), value.dtype, self._plan.config.device if target.is_meta else target.device
             )
@@ -114,6 +134,8 @@ class ModuleFill:
             (first_name, first), *others = targets.items()
             if slot.local.is_meta:
                 slot.install(first, slot.places)
+            elif first.dtype != slot.tensor.dtype:
+                slot.tensor.data = first  # As `Module.to` does, so that an optimizer still holds the parameter.
             for name, other in others:
                 if same_bits(first, other):
                     del targets[name]
@@ -137,7 +159,12 @@ class ModuleFill:
                 f"{list(output.shape)}: build the module for the same config, mesh and layout"
             )
         asked = self._plan.config.dtype
-        if asked is not None and is_ordinary_float(dtype) and output.packed is None:
+        if slot in self._in_float32 and output.packed is None:
+            # Memory is replaced only to spare the values a rounding, and never under FSDP, which holds views of it.
+            rounds = any(t.dtype != dtype and is_ordinary_float(t.dtype) for t in sources(output.value))
+            if slot.local.is_meta or (rounds and not slot.is_distributed):
+                dtype = torch.float32
+        elif asked is not None and is_ordinary_float(dtype) and output.packed is None:
             if slot.local.is_meta:
                 dtype = output.dtype
             elif output.dtype == asked != dtype:

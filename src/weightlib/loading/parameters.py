@@ -35,6 +35,10 @@ class Slot:
         return self.places[0].name
 
     @property
+    def is_distributed(self) -> bool:
+        return _is_dtensor(self.tensor)
+
+    @property
     def local(self) -> torch.Tensor:
         """This process's own elements."""
         tensor: Any = self.tensor.detach()

@@ -1,6 +1,7 @@
 """An adapter_config.json: which of PEFT's options matter, and the rank and scale of each module."""
 
 import math
+import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from typing import Annotated, Any
@@ -87,6 +88,14 @@ class AdapterConfig(BaseModel):
                 "or, if the model is that changed base, set init_lora_weights to true"
             )
         return config
+
+    @property
+    def orients_experts(self) -> bool | None:
+        """Older versions of PEFT took every stack of experts for [experts, in, out]. `None` if it cannot be told."""
+        version = tuple(map(int, re.findall(r"\d{1,9}", self.peft_version or "")[:3]))
+        if version >= (0, 19, 1):
+            return True
+        return False if version and version < (0, 19) else None
 
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         # The first key that matches wins, as in PEFT, however unspecific it is.

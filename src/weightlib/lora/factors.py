@@ -1,7 +1,6 @@
 """Brings every kind of LoRA pair to one form: `scale * b @ a` is added to a block of a module."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,8 +15,6 @@ from weightlib.lora.keys import A, B
 from weightlib.lora.targets import Origin, Target
 from weightlib.models.conventions import UNMARKED_TRANSPOSED_EXPERTS
 
-#: Older versions of PEFT took every stack of experts for [experts, in, out].
-_ORIENTS_EXPERTS = (0, 19, 1)
 _LARGEST_UPDATE = torch.finfo(torch.float32).max
 
 
@@ -136,6 +133,8 @@ def update_of(target: Target, whole: Shape) -> Update:
 
 
 def _is_turned(target: Target, is_stacked: bool, fits_turned: bool, square: bool) -> bool:
+    if target.entry.outputs_are_columns is not None:
+        return target.entry.outputs_are_columns != target.stored.info.transposed
     if target.entry.is_embedding:
         return True
     if is_stacked:
@@ -154,10 +153,9 @@ def _square_stack_is_turned(target: Target) -> bool:
     model = stored.names.checkpoint.config
     if stored.info.transposed and not (model and model.model_type in UNMARKED_TRANSPOSED_EXPERTS):
         return False
-    version = tuple(map(int, re.findall(r"\d{1,9}", config.peft_version or "")[:3]))
-    if version and version < (0, 19):
+    if config.orients_experts is False:
         return not stored.info.transposed
-    if version >= _ORIENTS_EXPERTS and stored.is_stack:
+    if config.orients_experts and stored.is_stack:
         return stored.info.transposed
     remedy = "Set peft_version to the version that trained it" if stored.is_stack else "Declare the model's family"
     raise AdapterError(

@@ -38,6 +38,8 @@ class Entry:
     parts: dict[str, StoredTensor] = field(default_factory=dict)
     #: The factors are those of an embedding, whose update is the transpose of their product.
     is_embedding: bool = False
+    #: For an entry that was restated for a stored tensor: whether B's rows lie along that tensor's last axis.
+    outputs_are_columns: bool | None = None
     rank: int = 0
     scale: float = 0.0
 

@@ -7,10 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from weightlib.checkpoint import Checkpoint, ModelConfig, StoredTensor
+from weightlib.conversions.origins import Origins
 from weightlib.errors import AdapterError, WeightlibError
 from weightlib.lora.adapter_config import AdapterConfig
 from weightlib.lora.coverage import warn_of_gaps
 from weightlib.lora.keys import B_BIAS, BASE, SAVED, Entry, read_entries
+from weightlib.lora.restating import restate
 from weightlib.models.conventions import ROOT_MODULES, without_old_levels
 from weightlib.splits import Vocab
 from weightlib.weights.family import TEXT, Family
@@ -36,7 +38,9 @@ class OpenAdapter(Selector):
         self.name = files.name
         self.config = config
         self.weight = weight
-        self.entries = read_entries(files, config)
+        self.entries = self._as_trained = read_entries(files, config)
+        #: The names of the model that it was trained on, once its entries have been restated for the stored ones.
+        self._trained_names: Sequence[str] = ()
         #: The adapters that are merged together, this one among them.
         self.peers: Sequence[OpenAdapter] = (self,)
         #: False leaves the factors out of the weights, for a caller that wants them apart.
@@ -56,7 +60,7 @@ class OpenAdapter(Selector):
     @cached_property
     def unsaved(self) -> set[str]:
         """The `modules_to_save` that it has no tensor for. PEFT also lists heads that the model does not have."""
-        return set(self.config.modules_to_save).difference(*(self.config.saved_as(e.name) for e in self.entries))
+        return set(self.config.modules_to_save).difference(*(self.config.saved_as(e.name) for e in self._as_trained))
 
     def start(self, config: ModelConfig | None, kind: type[Family] | None) -> ModelConfig | None:
         """Begin matching with a model. Returns its config, with the vocabulary that the adapter brings."""
@@ -87,6 +91,16 @@ class OpenAdapter(Selector):
             for key, value in config.raw.items()
         }
         return config.model_copy(update={"vocab_size": new, "raw": raw and raw | {"vocab_size": new}})
+
+    @property
+    def may_need_restating(self) -> bool:
+        """After a failed match: whether an entry found no weight, or is a stack, whose orientation may be unknown."""
+        return bool(self.config.target_parameters) or any(entry not in self._owners for entry in self.entries)
+
+    def restate(self, origins: Origins) -> None:
+        """Take its names and layouts for those of a transformers model. `start` must follow."""
+        self.entries = restate(self._as_trained, origins, self.config, self.rootless)
+        self._trained_names = list(origins.shapes)
 
     def rootless(self, name: str) -> str:
         first, dot, rest = name.partition(".")
@@ -132,7 +146,12 @@ class OpenAdapter(Selector):
         ]
         if problems:
             raise AdapterError(*problems)
-        if whole_model and (self.config.has_targets or self.config.target_parameters):
+        if not (whole_model and (self.config.has_targets or self.config.target_parameters)):
+            return
+        if self._trained_names:
+            entries = {self.rootless(entry.name): entry for entry in self._as_trained}
+            warn_of_gaps(self.name, self.config, entries, list(map(self.rootless, self._trained_names)), {})
+        else:
             entries = {name: found[0] for name, found in self._index.items()}
             stored = {self.rootless(name): tensor for name, tensor in self._stored.items()}
             warn_of_gaps(self.name, self.config, entries, self._sought, stored)

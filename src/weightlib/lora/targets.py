@@ -10,7 +10,7 @@ import torch
 
 from weightlib.errors import AdapterError
 from weightlib.lazy.geometry import Along, elementwise
-from weightlib.lazy.steps import Box, Operand, Result, Step
+from weightlib.lazy.steps import Box, Operand, Result, Step, reordered
 from weightlib.lazy.tensor import Lazy, Shape, concat
 from weightlib.lora.keys import Entry
 from weightlib.lora.open_adapter import OpenAdapter
@@ -102,7 +102,7 @@ class Target:
             value = value.narrow(0, self.stored.experts.start, self.stored.experts.stop)
         if self.window:
             value = value.take(axis, _selection(self.window[0]))
-        return _reordered(value, axis, self.order) if self.order else value
+        return reordered(value, axis, self.order) if self.order else value
 
     def misfit(self, part: str, expected: Sequence[int]) -> AdapterError:
         tensor = self.entry.parts[part]
@@ -190,7 +190,12 @@ def _entries(
 
 
 def _likeness(entry: Entry | None) -> object:
-    return entry and (entry.rank, entry.scale, {part: (t.shape, t.dtype) for part, t in entry.parts.items()})
+    return entry and (
+        entry.rank,
+        entry.scale,
+        entry.outputs_are_columns,
+        {part: (t.shape, t.dtype) for part, t in entry.parts.items()},
+    )
 
 
 def _other_spellings(declaration: Declaration, rows: Axis, stored: StoredModule) -> Iterator[_Spelling]:
@@ -256,17 +261,3 @@ def _paste_rows(axis: int, rows: slice, _: Box, whole: torch.Tensor, block: torc
     result = whole.clone()
     result.movedim(axis, 0)[rows] = block.movedim(axis, 0)
     return result
-
-
-def _reordered(value: Lazy, axis: int, order: Selection) -> Lazy:
-    """A step, as the inverse of a rotary order would take one patch for every row."""
-    gather = partial(_gather, axis, torch.tensor(list(order), device="cpu").argsort())
-    geometry = elementwise(len(value.shape))
-    operands, results = [Operand(value, geometry)], [Result(value.dtype, geometry)]
-    return Step(
-        "reorder", value.shape, operands, results, gather, (axis - len(value.shape),), any_device=True
-    ).outputs()[0]
-
-
-def _gather(axis: int, index: torch.Tensor, _: Box, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.index_select(axis, index.to(tensor.device))

@@ -12,6 +12,8 @@ UNMARKED_TRANSPOSED_EXPERTS = ("llama4", "llama4_text")
 STAYS_FLOAT32 = re.compile(r"(correction_bias|(^|\.)(expert_bias|router_bias|[Aa]_log))$")
 #: The names of embeddings and heads, whose last rows may be padding.
 VOCABULARY_NAMES = re.compile(r"embed|lm_head|wte|wpe|(^|\.)output\.weight$")
+#: Parameters that only training reads, and that fine-tuned checkpoints leave out: SpecAugment's mask in wav2vec 2.0.
+TRAINING_ONLY = re.compile(r"(^|\.)masked_spec_embed$")
 
 
 def without_old_levels(name: str) -> str:

@@ -9,6 +9,7 @@ import torch
 from weightlib.checkpoint import ModelConfig
 from weightlib.errors import AdapterError
 from weightlib.lazy.geometry import IN, OUT
+from weightlib.lazy.steps import scaled
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.lora.factors import check_finite, update_of
 from weightlib.lora.keys import BASE, SAVED, A, B
@@ -18,7 +19,6 @@ from weightlib.lora.variant import factor_targets
 from weightlib.options import LoadConfig
 from weightlib.planner.binding import Bound, BoundModule, bound_module, sized_axes
 from weightlib.planner.callables import CallableInput, CallableWeight, returned_tensor, split_share
-from weightlib.planner.lora_factors import rescaled
 from weightlib.planner.slicing import dims_of
 from weightlib.runtime.executor import Executor
 from weightlib.splits import Mesh, Selection
@@ -175,7 +175,7 @@ def plan_callable_factors(
         pairs = _zeros(part, rank, lead.a.dtype)
         for update in own:
             padded = Selection.span(0, update.a.shape[OUT]) + Selection.padding(rank - update.a.shape[OUT])
-            b = update.b if update.scale == lead.scale else rescaled(update.b, update.scale / lead.scale)
+            b = update.b if update.scale == lead.scale else scaled(update.b, update.scale / lead.scale)
             a, b = update.a.take(OUT, padded), b.take(IN, padded)
             if part.stored.experts is None and update.target.experts is None:
                 pairs = [(a, b)]

@@ -1,16 +1,13 @@
 """Cuts factors as their weight is cut: B follows its rows, and A its columns."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
-import torch
-
 from weightlib.errors import AdapterError
-from weightlib.lazy.geometry import IN, OUT, elementwise
-from weightlib.lazy.steps import Box, Operand, Result, Step
+from weightlib.lazy.geometry import IN, OUT
+from weightlib.lazy.steps import scaled
 from weightlib.lazy.tensor import Lazy, concat
-from weightlib.lora.factors import Update, accumulator, update_of
+from weightlib.lora.factors import Update, update_of
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.targets import Target
 from weightlib.lora.variant import bias_of, factor_targets
@@ -132,7 +129,7 @@ def _stacked(pairs: Sequence[_Pair], count: int, scale: float) -> Iterator[Lazy]
         for pair in pairs:
             value = pair.values[n]
             if n and pair.update.scale != scale:
-                value = rescaled(value, pair.update.scale / scale)
+                value = scaled(value, pair.update.scale / scale)
             if rank_axis is not None:
                 own = value.shape[rank_axis]
                 value = value.take(rank_axis, Selection.span(0, own) + Selection.padding(rank - own))
@@ -142,21 +139,3 @@ def _stacked(pairs: Sequence[_Pair], count: int, scale: float) -> Iterator[Lazy]
         shape, dtype = blocks[0].shape[1:], blocks[0].dtype
         gaps = [Lazy.zeros((start - stop, *shape), dtype) for stop, start in zip(stops, starts, strict=True)]
         yield concat([*(value for both in zip(gaps, blocks, strict=False) for value in both), gaps[-1]])
-
-
-def rescaled(value: Lazy, factor: float) -> Lazy:
-    multiply = partial(_multiply, factor)
-    geometry = elementwise(len(value.shape))
-    step = Step(
-        "scale",
-        value.shape,
-        [Operand(value, geometry)],
-        [Result(accumulator(value.dtype), geometry)],
-        multiply,
-        any_device=True,
-    )
-    return step.outputs()[0].to(value.dtype)
-
-
-def _multiply(factor: float, _: Box, tile: torch.Tensor) -> torch.Tensor:
-    return tile.to(accumulator(tile.dtype)) * factor

@@ -1,6 +1,7 @@
 """Walks a model's family through the planner, and accounts for every stored tensor."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import torch
 
@@ -9,6 +10,7 @@ from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError, ConfigError, DeclarationError, SplitError, WeightlibError, did_you_mean
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.options import LoadConfig, cuts_anything
+from weightlib.planner.adapter_names import restate_adapters
 from weightlib.planner.binding import Bound
 from weightlib.planner.planner import Planner
 from weightlib.planner.towers import check_no_towers
@@ -26,6 +28,20 @@ _TOWER = "tower"
 
 def bind_model(checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[OpenAdapter] = ()) -> Planner:
     """A planner that has had every weight of the model added."""
+    if not adapters:
+        return _bind_as_named(checkpoint, options, adapters)
+    # Most adapters fit by their own names, and so never wait for transformers to be imported.
+    try:
+        planner = _bind_as_named(checkpoint, options, adapters)
+        planner.problems.raise_any()
+        return planner
+    except WeightlibError as refusal:
+        if not restate_adapters(adapters, checkpoint, partial(_bind_as_named, checkpoint, options, ()), refusal):
+            raise
+    return _bind_as_named(checkpoint, options, adapters)
+
+
+def _bind_as_named(checkpoint: Checkpoint, options: LoadConfig, adapters: Sequence[OpenAdapter]) -> Planner:
     if options.mmap:
         raise ConfigError("mmap=True needs a pre-sharded source: write one with `weightlib shard`")
     if options.quantize is not None and options.quantize == checkpoint.quantized_to and not adapters:

@@ -1,0 +1,1 @@
+"""Runs transformers' own conversion tables on lazy tensors. Nothing else imports transformers."""
