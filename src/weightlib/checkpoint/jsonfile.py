@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from itertools import islice
+from itertools import chain, compress, islice
 from typing import Any
 
 from weightlib.checkpoint import limits
@@ -82,12 +82,8 @@ def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _check_depth(value: object) -> None:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(limits.MAX_JSON_DEPTH):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if type(child) is dict or type(child) is list
-        ]
+        children = list(chain.from_iterable(p.values() if isinstance(p, dict) else p for p in level))
+        level = list(compress(children, map({dict, list}.__contains__, map(type, children))))
         if not level:
             return
     raise RecursionError

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import TypeAlias
 
 import torch
@@ -16,8 +17,10 @@ from weightlib.checkpoint.containers.headers import SafetensorsContainer, TorchC
 from weightlib.checkpoint.discovery import FileSet, Presharded
 from weightlib.checkpoint.index import absent_tensors, lost_extras
 from weightlib.checkpoint.places.folder import Folder
+from weightlib.checkpoint.places.local import LocalFolder
 from weightlib.checkpoint.places.locating import open_folder
 from weightlib.checkpoint.wrappers import without_wrappers
+from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError, ConfigError, Problems, at_resource_limits
 from weightlib.lazy.feed import Feed
 from weightlib.lazy.storage import Pieces, StoredTensor
@@ -51,7 +54,9 @@ def open_source(source: Source, revision: str | None, config: ModelConfig | None
     chosen = discovery.select_model(folder) if filename is None else discovery.select_file(folder, filename)
     if isinstance(chosen, Presharded):
         return chosen
-    checkpoint = _from_files(folder, filename, chosen)
+    # Once for all headers, unless a network could make that long.
+    with collector_paused() if isinstance(folder, LocalFolder) else nullcontext():
+        checkpoint = _from_files(folder, filename, chosen)
     if any(name.startswith(discovery.ADAPTER) for name in checkpoint.filenames):
         raise discovery.IsAdapter.at(checkpoint.name)
     checkpoint = dataclasses.replace(checkpoint, config=config or checkpoint.config or _read_config(checkpoint))

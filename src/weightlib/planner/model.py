@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 
 import torch
 
@@ -210,7 +211,7 @@ def _stored_layers(planner: Planner, family: Family) -> int:
     tensors, prefix = planner.names.tensors, planner.names.root[1] + family.layer_prefix
     start, expected = len(prefix), family.num_layers
     # A few characters hold any real layer number, and slicing is far quicker than matching each name.
-    heads = {name[start : start + 7] for name in tensors if name.startswith(prefix)}
+    heads = {head[start:] for head in set(map(itemgetter(slice(start + 7)), tensors)) if head.startswith(prefix)}
     numbers = {int(number) for head in heads if (number := head.partition(".")[0]).isdecimal()}
     is_ignored = any_of([*family.ignored(), *planner.options.ignore])
     found = max((n + 1 for n in numbers if n < expected or not is_ignored(f"{prefix}{n}.")), default=0)
