@@ -54,6 +54,14 @@ def so_is_what_post_process_makes(folder):
     assert_on_another_stream(weights, doubled(None, tensors(1)))
 
 
+def a_cast_follows_its_upload(_):
+    """One wave of one slot, so that no other wait can stand in for this one."""
+    values = torch.arange(1000.0)
+    keep_busy()
+    (found,) = Executor().tensors([Lazy.constant(values).to(torch.float16)], torch.device("cuda"))
+    assert torch.equal(found.cpu(), values.half())
+
+
 def a_reload_follows_the_callers_use_of_the_weights(folder):
     weights = wl.load(folder, device="cuda")
     keep_busy()
@@ -119,6 +127,7 @@ PROGRAMS = [
     a_load_is_complete_on_every_stream,
     so_is_a_cast,
     so_is_what_post_process_makes,
+    a_cast_follows_its_upload,
     a_reload_follows_the_callers_use_of_the_weights,
     a_reload_follows_the_work_that_makes_its_source,
     so_does_a_copy_to_the_host,

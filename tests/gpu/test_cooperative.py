@@ -30,6 +30,15 @@ def test_ranks_get_what_each_would_alone(tmp_path, backend):
         job.run(ranks.merge_on_the_cpu, model, tensors)
 
 
+@pytest.mark.parametrize("backend", ["gloo", *NCCL * (torch.cuda.device_count() > 1)])
+def test_a_server_gets_a_trainers_weights(tmp_path, backend):
+    with closing(Job(2, tmp_path, backend=backend)) as job:
+        job.run(ranks.sync)
+        job.run(ranks.sync, delta=True, dtype="bfloat16", layout="fused")
+        job.run(ranks.sync, quantize="int8_channel", layout="fused")
+        job.run(ranks.sync, quantize="int8_channel", compute="cpu")
+
+
 @pytest.mark.simulated
 @pytest.mark.parametrize("backend", NCCL)
 def test_each_range_is_uploaded_once_through_the_ranks_own_gpu(tmp_path, backend):

@@ -150,7 +150,7 @@ def test_so_little_memory_that_the_driver_fails_is_a_device_error(tmp_path, monk
     tiny.save_llama(tmp_path)
     plan = wl.plan(tmp_path, device="cuda")
     monkeypatch.setattr(torch, call, mock.Mock(side_effect=torch.AcceleratorError("CUDA error: out of memory")))
-    with pytest.raises(wl.DeviceError, match="memory on cuda"):
+    with pytest.raises(wl.DeviceError, match="out of memory"):
         plan.run()
 
 

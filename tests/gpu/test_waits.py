@@ -64,17 +64,18 @@ def removed(module, name, line):
         function.__code__ = original
 
 
-def merge_without(group, wait, *arguments):
+def run_without(group, wait, program, *arguments):
     with removed(*wait):
-        ranks.merge_on_the_cpu(group, *arguments)
+        program(group, *arguments)
 
 
 @pytest.mark.parametrize(("module", "name", "line"), list(waits()))
 def test_a_wait_is_missed(tmp_path, module, name, line):
-    if module == "weightlib.cluster.cooperative":
-        tensors = tiny.save_llama(tmp_path / "model")
+    if module.startswith(("weightlib.cluster", "weightlib.sync")):
+        model = tmp_path / "model"
+        program = [ranks.sync] if "sync" in module else [ranks.merge_on_the_cpu, model, tiny.save_llama(model)]
         with contextlib.closing(Job(2, tmp_path, backend="cpu:gloo,cuda:nccl")) as job, pytest.raises(AssertionError):
-            job.run(merge_without, (module, name, line), tmp_path / "model", tensors)
+            job.run(run_without, (module, name, line), *program)
         return
     with removed(module, name, line), pytest.raises((AssertionError, weightlib.WeightlibError)):
         for program in orderings.PROGRAMS:

@@ -69,7 +69,7 @@ class Router:
                 by_device[device].append(task)
             if not (written and self._needs_no_cpu(task)):
                 for_cpu.append(task)
-        jobs: list[_DeviceJob] = []
+        jobs = [job for device, own in by_device.items() for job in self._open(device, own)]
 
         def work(job: _DeviceJob) -> None:
             job.run()
@@ -77,10 +77,7 @@ class Router:
                 advance(job.nbytes)
 
         try:
-            # The driver needs memory too: for streams, and for each kernel when it is first launched.
-            with devices.enough_memory(f"memory on {', '.join(map(str, by_device))}", "free some of it"):
-                jobs += (job for device, own in by_device.items() for job in self._open(device, own))
-                run_in_threads(work, jobs, self._reader.threads)
+            run_in_threads(work, jobs, self._reader.threads)
         finally:
             jobs.clear()  # A worker's traceback reaches this list, and through it every output.
         return [*(_on_cpu(task) for waves in self._waves for task in waves.left_to_the_cpu()), *for_cpu]

@@ -8,6 +8,7 @@ import torch
 from weightlib.lazy.views import View, row_major
 from weightlib.loading.borrowed import checksum
 from weightlib.runtime.convert import convert
+from weightlib.runtime.devices import wait_for
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.served import served, view_in
@@ -68,6 +69,9 @@ class Fetching:
                     self._apply(rounds[number - 1], arrived, executor, reader)
             finally:
                 link.wait()
+            # NCCL and kernels only join this thread's stream, and what they write is next read on others.
+            for written in {standing.device, device}:
+                wait_for(written)
             arrived = arriving
 
     def sit_out(self, is_done: bool) -> None:
