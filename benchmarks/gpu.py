@@ -19,7 +19,8 @@ ROOT = Path(__file__).parent.parent
 PEERS = ("instanttensor", "fastsafetensors", "runai", "map")
 #: With less time left, a process would only start.
 _LEAST_SECONDS = 12
-_MOST_SECONDS = {"tests": 170, "checkpoint": 120, "sweep": 75, "other": 45}
+#: The largest part of the whole time that one process may take.
+_MOST = {"tests": 0.39, "checkpoint": 0.27, "sweep": 0.17, "other": 0.1}
 
 
 def schedule() -> Iterator[tuple[str, str]]:
@@ -39,7 +40,7 @@ def main() -> int:
     results.write_text("")
 
     def run(command: list, kind: str = "other", **about: str) -> bool:
-        seconds = min(deadline - time.monotonic(), _MOST_SECONDS.get(kind, _MOST_SECONDS["other"]))
+        seconds = min(deadline - time.monotonic(), arguments.seconds * _MOST.get(kind, _MOST["other"]))
         problem = "no time was left" if seconds < _LEAST_SECONDS else _run([sys.executable, *command], seconds)
         if problem:
             gpu_report.append(results, **about, problem=problem)
