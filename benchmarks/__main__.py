@@ -25,7 +25,6 @@ _PACKAGES = ("torch", "safetensors", "transformers", "fastsafetensors", "runai-m
 def main() -> int:
     arguments = _parser().parse_args()
     results = _merged(arguments.results) if arguments.results else _measure(arguments)
-    on_gpu = results["device"] != "cpu"
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     if importlib.util.find_spec("matplotlib"):
@@ -35,8 +34,9 @@ def main() -> int:
         print("\n".join(problems), file=sys.stderr)
         return 1
     if arguments.docs:
-        parts = [report.machine_line(results), targets.table(results), "![Load times](performance.svg)"]
-        parts += [report.table(row, on_gpu) for row in results["rows"].values()]
+        compared = [row for row in results["rows"].values() if len(row["contenders"]) > 1]
+        parts = [report.machine_line(results), report.side_by_side(compared), "![Load times](performance.svg)"]
+        parts += ["### Goals", targets.table(results)]
         page = _DOCS / "performance.md"
         page.write_text(report.spliced(page.read_text(), "\n\n".join(parts)))
         chart.draw(results, _DOCS / "performance.svg")

@@ -43,20 +43,41 @@ def weightlib(job: Job, **options: object) -> Timed:
     return lambda: dict(wl.load(job.path, device=job.device, progress=False, **job.options, **options))
 
 
-def map_and_copy(job: Job) -> Timed:
-    """vLLM's default: map each file, narrow each tensor and copy it into the model's parameter."""
-    from safetensors import safe_open
+def reload(job: Job) -> Timed:
+    import weightlib as wl
+
+    weights = wl.load(job.path, device=job.device, progress=False, **job.options)
+    for tensor in weights.values():
+        tensor.zero_()
 
     def run() -> object:
-        outputs, places = job.allocate()
-        for file in job.files:
-            with safe_open(file, "pt") as opened:
-                for name in opened.offset_keys():
-                    if name in places:
-                        places[name].copy_(opened.get_tensor(name)[job.parts[name].index])
-        return outputs
+        weights.reload(job.path)
+        return dict(weights)
 
     return run
+
+
+def map_and_copy(job: Job) -> Timed:
+    """vLLM's default: map each file, narrow each tensor and copy it into the model's parameter."""
+    return lambda: _copy_mapped(job, *job.allocate())
+
+
+def map_into_resident(job: Job) -> Timed:
+    outputs, places = job.allocate()
+    for tensor in outputs.values():
+        tensor.zero_()
+    return lambda: _copy_mapped(job, outputs, places)
+
+
+def _copy_mapped(job: Job, outputs: dict[str, torch.Tensor], places: dict[str, torch.Tensor]) -> object:
+    from safetensors import safe_open
+
+    for file in job.files:
+        with safe_open(file, "pt") as opened:
+            for name in opened.offset_keys():
+                if name in places:
+                    places[name].copy_(opened.get_tensor(name)[job.parts[name].index])
+    return outputs
 
 
 def pread_backend(job: Job) -> Timed:
@@ -190,8 +211,10 @@ CONTENDERS = {
     "weightlib": Contender("weightlib", weightlib, _WEIGHTLIB),
     "map": Contender("map and copy", map_and_copy, _SAFETENSORS),
     "map-huge": Contender("map and copy, huge pages", map_and_copy, _SAFETENSORS, _HUGE_PAGES, _HUGE_PAGES),
+    "reload": Contender("weightlib", reload, _WEIGHTLIB),
+    "map-resident": Contender("map and copy, huge pages", map_into_resident, _SAFETENSORS, _HUGE_PAGES),
     "pread": Contender("safetensors pread", pread_backend, _SAFETENSORS),
-    "read-all": Contender("read all, then cut", read_all_then_cut, _SAFETENSORS),
+    "read-all": Contender("read all, then shard", read_all_then_cut, _SAFETENSORS),
     "transformers": Contender("transformers", transformers, ("transformers:LlamaForCausalLM", "accelerate")),
     "fastsafetensors": Contender(
         "fastsafetensors", fastsafetensors, ("fastsafetensors",), {"FASTSAFETENSORS_ODIRECT": "0"}

@@ -88,6 +88,21 @@ def table(row: dict, on_gpu: bool = False) -> str:
     return "\n".join(lines)
 
 
+def side_by_side(rows: list[dict]) -> str:
+    """Median seconds, with a line for each row and a column for each loader. The best of each line is in bold."""
+    found = {row["title"]: {s.label.partition(":")[0]: s for s in summaries(row).values()} for row in rows}
+    labels = sorted(dict.fromkeys(label for line in found.values() for label in line), key="floor".__eq__)
+    lines = [f"| Work | {' | '.join(labels)} | weightlib's range |", f"|---{'|--:' * (len(labels) + 1)}|"]
+    for title, line in found.items():
+        best = min(summary.seconds for label, summary in line.items() if label != "floor")
+        cells = [f"{line[label].seconds:.3f}" if label in line else "" for label in labels]
+        cells = [f"**{cell}**" if cell == f"{best:.3f}" else cell for cell in cells]
+        ours = line.get("weightlib")
+        spread = f"{ours.fastest:.3f} to {ours.slowest:.3f}" if ours else ""
+        lines.append(f"| {title} | {' | '.join(cells)} | {spread} |")
+    return "\n".join(lines)
+
+
 def machine_line(results: dict) -> str:
     machine = results["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())

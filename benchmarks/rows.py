@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 _PEERS = ("map", "map-huge", "pread", "fastsafetensors", "runai", "instanttensor")
 _WHOLE = ("weightlib", *_PEERS, "transformers", "floor", "pinned")
-# transformers cuts only inside a process group.
-_CUT = ("weightlib", *_PEERS, "read-all", "floor", "pinned")
+# transformers shards only inside a process group.
+_SHARDED = ("weightlib", *_PEERS, "read-all", "floor", "pinned")
+_RESIDENT = ("reload", "map-resident")
 _TP8 = {"tp_size": 8, "tp_rank": 3, "layout": "fused"}
 _EP8 = {"ep_size": 8, "ep_rank": 3, "layout": "fused"}
 
@@ -26,9 +27,13 @@ class Row(NamedTuple):
 ROWS = {
     "whole-warm": Row("Whole model, warm", "llama", {}, _WHOLE),
     "whole-cold": Row("Whole model, cold", "llama", {}, _WHOLE, cold=True),
-    "tp8-warm": Row("One rank of TP 8, warm", "llama", _TP8, _CUT),
-    "tp8-cold": Row("One rank of TP 8, cold", "llama", _TP8, _CUT, cold=True),
-    "ep8-cold": Row("One rank of EP 8, cold", "moe", _EP8, _CUT, cold=True),
+    "tp8-warm": Row("One rank of TP 8, warm", "llama", _TP8, _SHARDED),
+    "tp8-cold": Row("One rank of TP 8, cold", "llama", _TP8, _SHARDED, cold=True),
+    "ep8-cold": Row("One rank of EP 8, cold", "moe", _EP8, _SHARDED, cold=True),
+    "moe-tp4-warm": Row("MoE, one rank of TP 4, warm", "moe", _TP8 | {"tp_size": 4}, _SHARDED),
+    "resident": Row("Into resident memory, TP 1", "llama", {}, _RESIDENT),
+    "resident-tp2": Row("Into resident memory, TP 2", "llama", _TP8 | {"tp_size": 2, "tp_rank": 1}, _RESIDENT),
+    "resident-tp8": Row("Into resident memory, TP 8", "llama", _TP8, _RESIDENT),
     "slow": Row("Slow storage, whole MoE", "moe", {}, ("throttled", "link"), repeats=2),
     "slow-ep8": Row("Slow storage, one rank of EP 8", "moe", _EP8, ("throttled", "link"), repeats=3),
     "plan": Row("Planning DeepSeek-V3 at TP 8", "deepseek", _TP8, ("plan", "json"), loads=False, repeats=3),

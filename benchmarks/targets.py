@@ -48,6 +48,8 @@ def targets(results: dict) -> Iterator[Target]:
 
 def _goals(name: str, row: dict, ours: Summary, found: dict[str, Summary]) -> Iterator[tuple]:
     speedups = {"whole-warm": {"map": 1.7}, "tp8-warm": {"map": 1.7, "read-all": 7}}.get(name, {})
+    if "map-resident" in found:
+        speedups = {"map-resident": 0.9}
     for peer, goal in speedups.items():
         if peer in found:
             yield f"speed-up over {found[peer].label}", found[peer].seconds / ours.seconds, goal, True
@@ -60,10 +62,12 @@ def _goals(name: str, row: dict, ours: Summary, found: dict[str, Summary]) -> It
     if name == "ep8-cold":
         kept = row["contenders"]["weightlib"]["runs"][0]["kept_bytes"]
         yield "bytes from disk / bytes kept", ours.disk_bytes / kept, 1.05, False
+        if "floor" in found:
+            yield "time / the floor's", ours.seconds / found["floor"].seconds, 1.25, False
     if "link" in found:
         yield "part of the bandwidth", found["link"].seconds / ours.seconds, 0.8, True
     if name == "plan" and "json" in found:
-        yield "time / parsing the headers", ours.seconds / found["json"].seconds, 10, False
+        yield "time / parsing the headers", ours.seconds / found["json"].seconds, 1.5, False
 
 
 def _gpu_goals(ours: Summary, found: dict[str, Summary]) -> Iterator[tuple]:

@@ -23,12 +23,20 @@ def folders(tmp_path_factory):
     return root
 
 
-@pytest.mark.parametrize("row", ["whole-warm", "tp8-warm", "ep8-cold"])
+@pytest.mark.parametrize("row", ["whole-warm", "tp8-warm", "ep8-cold", "moe-tp4-warm"])
 @pytest.mark.parametrize("peer", [contenders.map_and_copy, contenders.pread_backend, contenders.read_all_then_cut])
 def test_peers_make_the_same_tensors(folders, row, peer):
     job = Job(str(folders / ROWS[row].checkpoint), ROWS[row].options, "cpu", cold=False)
     job.work_out_share()
     assert_same(peer(job)(), contenders.weightlib(job)())
+
+
+@pytest.mark.parametrize("row", ["resident", "resident-tp8"])
+def test_both_ways_fill_resident_memory_alike(folders, row):
+    job = Job(str(folders / "llama"), ROWS[row].options, "cpu", cold=False)
+    job.work_out_share()
+    for contender in (contenders.reload, contenders.map_into_resident):
+        assert_same(contender(job)(), contenders.weightlib(job)())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
@@ -37,6 +45,7 @@ def test_a_run_is_reported_and_wrong_outputs_are_noticed(folders):
     row = runner.measure(ROWS["tp8-warm"], folders / "llama", ["weightlib", "map", "instanttensor"], repeats=1)
     assert list(row["skipped"]) == ["instanttensor"]
     assert "| map and copy |" in report.table(row)
+    assert report.side_by_side([row]).startswith("| Work | weightlib | map and copy |")
     assert "speed-up over map and copy" in targets.table({"device": "cpu", "rows": {"tp8-warm": row}})
     assert not any("differ" in problem or "failed" in problem for problem in report.problems(row))
     row["contenders"]["map"]["runs"][0]["digest"] += 1
