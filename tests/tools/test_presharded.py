@@ -3,6 +3,8 @@
 import gc
 import json
 import shutil
+import sys
+from pathlib import Path
 
 import fsspec
 import pytest
@@ -200,6 +202,11 @@ def test_mapped_tensors_are_the_files_pages_and_writes_stay_private(model, out):
     assert mapped.stats.bytes_read == 0
     assert_same_result(mapped, expected)
     norm = mapped["model.norm.weight"]
+    if sys.platform == "linux":
+        maps = [
+            line.split()[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines() if str(out) in line
+        ]
+        assert any(int(start, 16) <= norm.data_ptr() < int(stop, 16) for start, stop in maps)
     del mapped
     gc.collect()
     assert not norm.zero_().any()

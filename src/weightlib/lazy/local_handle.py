@@ -13,9 +13,9 @@ _MAX_READ_BYTES = 1 << 30
 class LocalHandle(Handle):
     """Positional reads from the descriptor `fd`, which it owns."""
 
-    def __init__(self, fd: int, name: str) -> None:
+    def __init__(self, fd: int, path: str) -> None:
         self.fd = fd
-        self._name = name
+        self.path = path
         self._position_lock = threading.Lock()
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -30,12 +30,12 @@ class LocalHandle(Handle):
                 continue
             except OSError as cause:
                 raise ReadError(
-                    f"reading {self._name} failed at byte {offset + done:,}: {cause.strerror}. "
+                    f"reading {self.path} failed at byte {offset + done:,}: {cause.strerror}. "
                     "Check the disk or mount, and load again"
                 ) from cause
             if not count:
                 raise ReadError(
-                    f"{self._name} ends before byte {offset + done:,}: it was truncated during the load. "
+                    f"{self.path} ends before byte {offset + done:,}: it was truncated during the load. "
                     "Load again when nothing is writing to it"
                 )
             done += count
