@@ -139,7 +139,7 @@ def find_targets(
     owner: str | None = fill_layer(declaration.name, stored.layer)
     if of_weight:
         owner = None
-        spellings = [s._replace(name=s.name.removesuffix(".bias") + ".weight") for s in spellings]
+        spellings = [s._replace(name=s.name.removesuffix("bias") + "weight") for s in spellings]
     found: dict[str | None, list[Target]] = {}
     for spelling in spellings:
         segment, block, window = spelling.segment, None, None

@@ -110,7 +110,7 @@ def bias_of(target: Target, whole: Shape) -> Lazy:
 
 
 def _bias_targets(adapter: OpenAdapter, stored: StoredModule, declaration: Declaration) -> list[Target]:
-    if not stored.template.endswith(".bias"):
+    if not stored.template.endswith((".bias", ".in_proj_bias")):
         return []
     found = find_targets(adapter, stored, declaration, of_weight=True)
     return [target for target in found if B_BIAS in target.entry.parts]
