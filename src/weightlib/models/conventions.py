@@ -8,8 +8,6 @@ ROOT_MODULES = frozenset({"model", "base_model", "language_model", "transformer"
 EXPERT_PARAMETERS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 #: Models whose experts are [in, out] without saying so, which newer versions of PEFT take for [out, in].
 UNMARKED_TRANSPOSED_EXPERTS = ("llama4", "llama4_text")
-#: Router biases and decay rates. Rounding one that is stored in float32 changes which experts are chosen, or a state.
-STAYS_FLOAT32 = re.compile(r"(correction_bias|(^|\.)(expert_bias|router_bias|[Aa]_log))$")
 #: The names of embeddings and heads, whose last rows may be padding.
 VOCABULARY_NAMES = re.compile(r"embed|lm_head|wte|wpe|(^|\.)output\.weight$")
 #: Parameters that only training reads, and that fine-tuned checkpoints leave out: SpecAugment's mask in wav2vec 2.0.

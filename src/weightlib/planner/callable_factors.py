@@ -81,7 +81,8 @@ class CallableFactors(NamedTuple):
             if function := getattr(self.declaration, split):
                 splitter = in_either_style(function, f"the {split} of {self.name}")
                 made = split_share(splitter, made, self.options, self.config, split, self.name)
-            yield Lazy.constant(made, self.name).to(self.declaration.output_dtype(self.options) or made.dtype)
+            dtype = self.declaration.output_dtype(self.options, made.dtype)
+            yield Lazy.constant(made, self.name).to(dtype or made.dtype)
 
 
 def as_bound(weight: CallableWeight, adapter: OpenAdapter) -> Bound | None:

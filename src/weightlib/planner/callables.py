@@ -188,7 +188,7 @@ def _plain(leaf: Leaf, stored: StoredModule, checks: list[Lazy]) -> Lazy:
     is_quantized = stored.options.quantize and Quantizer._can_wrap(leaf)
     if content.values.dtype != dtype and not is_quantized:
         # Merged or dequantized values are rounded once, as they would be with no callables.
-        dtype = _widened(dtype, declaration.output_dtype(stored.options))
+        dtype = _widened(dtype, declaration.output_dtype(stored.options, dtype))
     value = content.values.to(dtype)
     return value if stored.experts is None else value.element(0)
 

@@ -5,12 +5,9 @@ from functools import partial
 from math import prod
 from typing import NamedTuple
 
-import torch
-
 from weightlib.errors import CheckpointError, QuantError
 from weightlib.lazy.geometry import OUT, Along, following
 from weightlib.lazy.tensor import Lazy, Shape, concat
-from weightlib.models.conventions import STAYS_FLOAT32
 from weightlib.options import LoadConfig
 from weightlib.planner.arranging import arranged
 from weightlib.planner.binding import Bound, BoundModule
@@ -141,9 +138,7 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
 
 def _rounded(share: Plain, declaration: Declaration, mesh: Mesh, options: LoadConfig) -> Lazy:
     casts = is_ordinary_float(share.dtype) or declaration.data_type is not None
-    dtype = (casts and declaration.output_dtype(options)) or share.dtype
-    if share.dtype == torch.float32 and declaration.data_type is None and STAYS_FLOAT32.search(declaration.name):
-        dtype = torch.promote_types(dtype, share.dtype)
+    dtype = (casts and declaration.output_dtype(options, share.dtype)) or share.dtype
     if options.bias_on_rank0 and declaration.summed_over is not None and mesh.part(declaration.summed_over).rank:
         return Lazy.zeros(share.shape, dtype)
     return share.values.to(dtype)

@@ -203,7 +203,7 @@ def _cast(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:
     kept = set()
     for bound in bind_model(resolve_whole(checkpoint, LoadConfig()), LoadConfig()).bound:
         for content in (module.content for module in bound.modules):
-            if isinstance(content, Packed) or bound.declaration.keep_dtype:
+            if isinstance(content, Packed) or bound.declaration.keeps(content.dtype):
                 values = content.tensors.values() if isinstance(content, Packed) else [content.values]
                 kept |= {block for value in values for block in sources(value)}
     cast = Substitution(lambda block: block._replace(dtype=dtype))

@@ -147,9 +147,9 @@ def _rank_files(
     dtypes = {
         str(part.content.dtype).removeprefix("torch.")
         for bound in planner.bound
-        if not bound.declaration.keep_dtype
         for part in bound.modules
         if isinstance(part.content, Plain) and is_ordinary_float(part.content.dtype)
+        if not bound.declaration.keeps(part.content.dtype)
     }
     # These hide the dtypes that they began with.
     is_hidden = plan.callables or plan.config.quantize

@@ -22,7 +22,7 @@ class AtomicWeight(Declaration, Leaf):
     """One output, made from stored tensors whose rows are joined in order.
 
     Private: `read`, `pieces`, `applied_later`, `stored_as`, `has_callables`, `has_lora_functions`, `splitter`,
-    `output_dtype`, `axes`, `stored_axes`.
+    `keeps`, `output_dtype`, `axes`, `stored_axes`.
     """
 
     @property

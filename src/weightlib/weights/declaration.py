@@ -1,5 +1,6 @@
 """What is declared of one output: the stored tensors that it is made from, and how its axes are sharded."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from types import UnionType
@@ -13,6 +14,8 @@ from weightlib.splits.fused import Axis
 from weightlib.weights.split_functions import KeywordSplit, SplitFunction, takes_two_arguments
 
 Combine = Callable[[list[torch.Tensor]], torch.Tensor]
+#: Router biases and decay rates. Rounding one that is stored in float32 changes which experts are chosen, or a state.
+_STAYS_FLOAT32 = re.compile(r"(correction_bias|(^|\.)(expert_bias|router_bias|[Aa]_log))$")
 _FUNCTIONS = ("process_fun", "split_func", *(f"lora_{f}_{step}_func" for f in "ab" for step in ("process", "split")))
 
 
@@ -126,9 +129,13 @@ class Declaration:
         """The split function, and how it is called."""
         return None if self.split_func is None else self._as_splitter(self.split_func)
 
-    def output_dtype(self, options: LoadConfig) -> torch.dtype | None:
+    def keeps(self, stored: torch.dtype) -> bool:
+        """Whether values that are stored in this dtype are out of the reach of the `dtype` option."""
+        return self.keep_dtype or (stored == torch.float32 and _STAYS_FLOAT32.search(self.name) is not None)
+
+    def output_dtype(self, options: LoadConfig, stored: torch.dtype) -> torch.dtype | None:
         """What ordinary floats are cast to."""
-        return self.data_type or (None if self.keep_dtype else options.dtype)
+        return self.data_type or (None if options.dtype is None or self.keeps(stored) else options.dtype)
 
     def _as_splitter(self, function: SplitFunction) -> KeywordSplit | SplitFunction:
         if not takes_two_arguments(function):
