@@ -97,6 +97,24 @@ def test_replaced_tensors_are_returned_as_a_merge_gives_them(llama):
     assert share.vocab == range(96, 130)
 
 
+def test_what_equals_the_base_is_not_handed_back(tmp_path):
+    stored, embedding = save_llama(tmp_path), "model.embed_tokens.weight"
+    saved = {name: stored[name].clone() for name in (embedding, "lm_head.weight")}
+    saved[embedding][-1, -1] += 1
+    checkpoint, adapters = wl.open_checkpoint(tmp_path), {"a": in_memory(FACTORS | saved)}
+    found = [list(wl.load_lora(checkpoint, adapters, tp_size=2, tp_rank=rank)["a"].replaced) for rank in (0, 1)]
+    assert found == [[], [embedding]]
+    (tmp_path / "model.safetensors").unlink()
+    assert_same(wl.load_lora(checkpoint, adapters)["a"].replaced, saved)
+
+
+def test_a_tied_pair_is_handed_back_together(tmp_path):
+    embedding = save_llama(tmp_path, tie_word_embeddings=True)["model.embed_tokens.weight"]
+    for change, count in [(0, 0), (1, 2)]:
+        saved = {"model.embed_tokens.weight": embedding + change, "lm_head.weight": embedding}
+        assert len(wl.load_lora(tmp_path, {"a": in_memory(FACTORS | saved)})["a"].replaced) == count
+
+
 def test_a_replaced_segment_needs_the_checkpoint_layout(llama):
     adapters = {"a": in_memory({f"{V}.base_layer.bias": torch.ones(16)})}
     assert_same(wl.load_lora(llama.folder, adapters, **LAST_OF_4)["a"].replaced, {f"{V}.bias": torch.ones(8)})

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 from weightlib.checkpoint.damage import within_memory
 from weightlib.checkpoint.jsonfile import read_json_file
 from weightlib.checkpoint.limits import MAX_SIZES
+from weightlib.checkpoint.rope import rope_parameters
 from weightlib.errors import ConfigError
 
 #: Where multimodal models keep the config of their language model.
@@ -104,6 +105,12 @@ class ModelConfig(BaseModel):
             raise ConfigError(f"{name} has the key {odd[0]!r:.80}, which is not a string. Correct it")
         with within_memory(name, ConfigError):
             return cls._normalize(copy.deepcopy(dict(raw)), {}, name)
+
+    @property
+    def rope_parameters(self) -> dict[str, Any] | None:
+        """The rotary settings as transformers 5 spells them, by layer type where those differ."""
+        sections = [*_sections(self.raw), self._defaults]
+        return rope_parameters(lambda spellings: _find(sections, spellings)[1], self.head_dim)
 
     def get(self, key: str, default: Any = None) -> Any:
         """The value of `key` in the text config, else at the top level. Null counts as absent."""

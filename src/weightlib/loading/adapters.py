@@ -1,6 +1,7 @@
 """Loads a rank's share of several adapters for a whole model, unmerged."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 
 from typing_extensions import Unpack
 
@@ -8,11 +9,12 @@ from weightlib.checkpoint import Source
 from weightlib.errors import ConfigError, Problems, at_resource_limits
 from weightlib.keywords import LoadOptions
 from weightlib.loading.group import lone_executor
-from weightlib.loading.lora_share import LoraShare, load_share
+from weightlib.loading.lora_share import LoraShare, read_factors, read_replacements
+from weightlib.loading.lora_slots import LoraBuffers, fill_slots
 from weightlib.lora.option import Adapter
 from weightlib.options import NO_FAMILY, LoadConfig, resolve_options
 from weightlib.planner.model import bind_model
-from weightlib.planner.resolving import resolve_whole
+from weightlib.planner.resolving import plan_of, resolve_whole
 from weightlib.planner.unmerged import UnmergedPlan, open_unmerged
 
 
@@ -21,12 +23,18 @@ def load_lora(
     source: Source,
     adapters: Mapping[str, Source | Adapter] | Sequence[str],
     config: LoadConfig | None = None,
+    *,
+    into: LoraBuffers | None = None,
+    slots: Mapping[str, int] | None = None,
     **options: Unpack[LoadOptions],
 ) -> dict[str, LoraShare]:
     """Each adapter's factors, cut and named as `load` with the same options cuts and names the weights.
 
     `adapters` maps names to sources, or lists names that the checkpoint has registered. Of the model in `source`,
-    only headers are read.
+    only headers are read, and the tensors that an adapter replaces.
+
+    `into` has a server's stacked buffers, as {module: (A, B)} or {module: {segment: (A, B)}}, and `slots` gives
+    each adapter's index on their first axis. That slot of every buffer is written, with the scale folded into B.
     """
     config = resolve_options(config, options)
     checkpoint = resolve_whole(source, config)
@@ -44,4 +52,10 @@ def load_lora(
             plans[name] = UnmergedPlan(adapter, bind_model(checkpoint, config, [adapter]))
     problems.raise_any()
     executor = lone_executor(config, config.progress)
-    return {name: load_share(plan, executor) for name, plan in plans.items()}
+    base = cache(partial(plan_of, checkpoint, config))
+    replaced = {name: read_replacements(plan, base, executor) for name, plan in plans.items()}
+    if into is None and slots is None:
+        factors = {name: read_factors(plan, executor) for name, plan in plans.items()}
+    else:
+        factors = fill_slots(plans, into, slots, executor)
+    return {name: LoraShare(factors[name], replaced[name], plan.replaced.share.vocab) for name, plan in plans.items()}

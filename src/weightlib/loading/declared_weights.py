@@ -8,7 +8,7 @@ from weightlib.checkpoint import Checkpoint, Source
 from weightlib.errors import ConfigError
 from weightlib.loading.group import lone_executor
 from weightlib.loading.lora_share import LoraShare as LoraShare
-from weightlib.loading.lora_share import load_share
+from weightlib.loading.lora_share import read_factors, read_replacements
 from weightlib.loading.new_tensors import load_new
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.option import open_adapters
@@ -59,7 +59,9 @@ def load_lora(
     checkpoint = resolve_whole(source, options)
     adapter = open_unmerged(checkpoint, lora_name)
     plan = UnmergedPlan(adapter, _planner(weight, checkpoint, layer, options, [adapter]))
-    return load_share(plan, lone_executor(options))
+    executor = lone_executor(options)
+    replaced = read_replacements(plan, lambda: _planner(weight, checkpoint, layer, options, []).plan(), executor)
+    return LoraShare(read_factors(plan, executor), replaced, plan.replaced.share.vocab)
 
 
 def _planner(

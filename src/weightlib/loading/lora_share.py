@@ -1,15 +1,18 @@
 """A rank's share of an adapter's factors, kept apart from the weights, for serving many adapters at once."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import torch
 
-from weightlib.errors import UnknownNameError, did_you_mean
+from weightlib.errors import UnknownNameError, WeightlibError, did_you_mean
 from weightlib.loading.new_tensors import load_new
 from weightlib.lora.factors import check_finite
+from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.unmerged import UnmergedPlan
 from weightlib.runtime.executor import Executor
+from weightlib.weights.stored import same_bits
 
 
 @dataclass(frozen=True)
@@ -57,13 +60,17 @@ class LoraShare(Mapping[str, Mapping[str, LoraFactors]]):
         return f"<LoraShare: factors for {len(self)} modules, {len(self.replaced)} replaced tensors>"
 
 
-def load_share(plan: UnmergedPlan, executor: Executor) -> LoraShare:
+#: By module, then by segment.
+Factors: TypeAlias = dict[str, dict[str, LoraFactors]]
+
+
+def read_factors(plan: UnmergedPlan, executor: Executor) -> Factors:
     options = plan.replaced.config
     for check in plan.identity_checks:
         check.run(executor)
     values = [value.to(options.dtype or value.dtype) for pair in plan.factors for value in pair.values]
     tensors = iter(executor.tensors(values, options.device))
-    modules: dict[str, dict[str, LoraFactors]] = {}
+    modules: Factors = {}
     for pair in plan.factors:
         a, b, *bias = own = [next(tensors) for _ in pair.values]
         if not a.is_meta:
@@ -72,4 +79,32 @@ def load_share(plan: UnmergedPlan, executor: Executor) -> LoraShare:
     for made in plan.callable_factors:
         a, b = executor.tensors(list(made.run(executor)), options.device)
         modules[made.module] = {"": LoraFactors(a, b, made.scale, slice(None))}
-    return LoraShare(modules, load_new(plan.replaced, executor).tensors, plan.replaced.share.vocab)
+    return modules
+
+
+def read_replacements(plan: UnmergedPlan, base: Callable[[], RankPlan], executor: Executor) -> dict[str, torch.Tensor]:
+    """The tensors that the adapter replaces, less those that equal the base's: PEFT saves embeddings just in case."""
+    replaced = load_new(plan.replaced, executor).tensors
+    if not replaced or plan.replaced.config.device.type == "meta":
+        return replaced
+    try:
+        changed = _changed(replaced, base(), executor)
+    except WeightlibError:
+        # Nothing else needs the base's data, which a server may no longer have. A spare replacement does no harm.
+        return replaced
+    return {name: tensor for name, tensor in replaced.items() if name in changed}
+
+
+def _changed(replaced: Mapping[str, torch.Tensor], base: RankPlan, executor: Executor) -> set[str]:
+    changed = set()
+    for name, tensor in replaced.items():
+        stored = base.outputs.get(base.ties.aliases.get(name, name))
+        # A packed module's components only make sense together.
+        is_alike = stored and not stored.packed and (stored.shape, stored.dtype) == (tensor.shape, tensor.dtype)
+        if not (stored and is_alike and same_bits(executor.tensors([stored.value], tensor.device)[0], tensor)):
+            changed.add(name)
+    # A server that is given only one of a tied pair would use it for both.
+    for tied in (*base.ties.aliases.items(), *base.ties.copies.items()):
+        if changed.intersection(tied):
+            changed.update(tied)
+    return changed

@@ -5,14 +5,15 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from typing_extensions import Unpack
 
-from weightlib.checkpoint import Source
-from weightlib.errors import QuantError, UnknownNameError, did_you_mean
+from weightlib.checkpoint import ModelConfig, Source
+from weightlib.errors import CheckpointError, QuantError, UnknownNameError, did_you_mean
 from weightlib.keywords import ReloadOptions
 from weightlib.loading.group import LoadGroup
 from weightlib.loading.incoming_stream import Stream
@@ -24,6 +25,7 @@ from weightlib.planner.hooks import REPACKED
 from weightlib.planner.outputs import PackedModule
 from weightlib.planner.share import Share
 from weightlib.runtime.convert import refuse_overflow
+from weightlib.weights.family import find_family
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -62,6 +64,30 @@ class Weights(Mapping[str, torch.Tensor]):
     def share(self) -> Share:
         """This rank's layers, heads, real vocabulary range and global expert ids."""
         return self._resident.share
+
+    @property
+    def model_config(self) -> ModelConfig | None:
+        """The model's config, completed from its family's defaults. `None` if the source had none."""
+        stated = self._resident.model_config
+        family = find_family(stated, self.config.family) if stated is not None else None
+        if stated is None or family is None:
+            return stated
+        return family(stated).config.model_copy(update={"quantization_config": stated.quantization_config})
+
+    @cached_property
+    def segments(self) -> Mapping[str, Mapping[str, slice]]:
+        """For each fused module: the rows of "q", "k", "gate" and so on in this rank's [out, in] weight."""
+        found = {}
+        for output in self._outputs.values():
+            if output.segments is None:
+                raise CheckpointError("release 0.1.0 recorded no segments in a pre-sharded folder: shard it again")
+            if output.segments:
+                stops = accumulate(size for _, size in output.segments)
+                rows = {
+                    name: slice(stop - size, stop) for (name, size), stop in zip(output.segments, stops, strict=True)
+                }
+                found[output.module] = MappingProxyType(rows)
+        return MappingProxyType(found)
 
     @cached_property
     def quant(self) -> Mapping[str, PackedModule]:

@@ -35,7 +35,7 @@ class Gemma2(Decoder):
 
 class Gemma3(Decoder):
     model_types = ("gemma3", "gemma3_text")
-    defaults = _DEFAULTS
+    defaults = _DEFAULTS | {"rope_theta": 1e6, "rope_local_base_freq": 1e4}
     nested_defaults = _SIZES | {"vocab_size": 262208}
     layer_norms = _SANDWICH
     qk_norm = True

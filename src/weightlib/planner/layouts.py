@@ -11,10 +11,11 @@ from weightlib.lazy.tensor import Lazy, Shape, concat
 from weightlib.options import LoadConfig
 from weightlib.planner.arranging import arranged
 from weightlib.planner.binding import Bound, BoundModule
+from weightlib.planner.lora_factors import part_names
 from weightlib.planner.outputs import Output, PackedModule
 from weightlib.planner.slicing import cut
 from weightlib.splits import Dim, Mesh, Selection
-from weightlib.splits.fused import in_fused_order, in_stored_order, segments
+from weightlib.splits.fused import Fused, in_fused_order, in_stored_order, segments
 from weightlib.weights.contents import Component, Packed, Plain, is_ordinary_float
 from weightlib.weights.declaration import Declaration
 from weightlib.weights.names import module_of
@@ -46,7 +47,10 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
         shapes = ", ".join(f"{part.stored.label()} {list(part.content.shape)}" for part in parts)
         raise CheckpointError(f"{bound.name} cannot be fused from {shapes}: they must differ only in their rows")
 
-    output = partial(Output, declared=bound.name, expert_layer=bound.text_layer if at else None)
+    layer = bound.text_layer if at else None
+    output = partial(
+        Output, declared=bound.name, expert_layer=layer, segments=_segments(parts, part_names(bound), mesh)
+    )
     plain = [_rounded(share, bound.declaration, mesh, options) for share in shares if isinstance(share, Plain)]
     if len(plain) == len(shares):
         value = concat(plain, at)
@@ -114,6 +118,8 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
                 tensors.append((component.name, value, _stored_shape(share, component, value), turn))
         is_simple = len(bound.parts) == 1 and not skip and all(isinstance(axis, Dim) for axis in part.axes)
         layer = bound.text_layer if stored.is_stack and not skip else None
+        rows = _rows_of(part)
+        in_blocks = _segments([part], [""], mesh) if isinstance(rows, Fused) and _is_in_blocks(rows) else ()
         for name, value, shape, turn in tensors:
             names, shape = stored.own_names(name), shape[skip:]
             is_renamed = is_simple and not turn and described is None
@@ -130,6 +136,7 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
                     declared=bound.name,
                     same_when_fused=is_renamed,
                     expert_layer=layer,
+                    segments=in_blocks,
                 )
                 for pick, n in picks
             ]
@@ -203,6 +210,22 @@ def _join(values: Sequence[Lazy], axis: int, name: str) -> Lazy:
     if len(dtypes) > 1 and not all(map(is_ordinary_float, dtypes)):
         raise QuantError(f"{name} cannot be fused from {' and '.join(sorted(map(str, dtypes)))}. {_UNFUSED}")
     return concat(values, axis)
+
+
+def _segments(parts: Sequence[BoundModule], names: Sequence[str], mesh: Mesh) -> tuple[tuple[str, int], ...]:
+    rows = _rows_of(parts[0])
+    if rows is None or (len(parts) == 1 and isinstance(rows, Dim)):
+        return ()
+    found = [item for part, name in zip(parts, names, strict=True) for item in _segment_rows(part, mesh, name).items()]
+    return tuple(found) if len(found) > 1 else ()
+
+
+def _rows_of(part: BoundModule) -> Dim | Fused | None:
+    return part.axes[part.row_axis] if len(part.axes) > part.row_axis else None
+
+
+def _is_in_blocks(axis: Fused) -> bool:
+    return axis.repeat == 1 and all(_is_in_blocks(part) for part in axis.parts.values() if isinstance(part, Fused))
 
 
 def _segment_rows(part: BoundModule, mesh: Mesh, name: str) -> dict[str, int]:

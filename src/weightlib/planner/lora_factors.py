@@ -41,7 +41,7 @@ def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadCon
     in_order = in_fused_order if is_fused else in_stored_order
     if len(bound.first.axes) < 2:
         return
-    own_names = _part_names(bound) if is_fused else [""] * len(bound.parts)
+    own_names = part_names(bound) if is_fused else [""] * len(bound.parts)
     stop = 0
     for experts, own_name in zip(bound.parts, own_names, strict=True):
         first = experts[0]
@@ -74,7 +74,8 @@ def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadCon
                 yield PlannedFactors(module, name, update.target, adapter.weight * update.scale, place, values)
 
 
-def _part_names(bound: Bound) -> list[str]:
+def part_names(bound: Bound) -> list[str]:
+    """The segment of each stored module of a fused weight."""
     modules = [experts[0].stored for experts in bound.parts]
     names = [experts[0].segment_name(len(modules)) for experts in bound.parts]
     return names if len(set(names)) == len(names) else [module_of(stored.template) for stored in modules]

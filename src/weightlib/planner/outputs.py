@@ -87,6 +87,8 @@ class Output(NamedTuple):
     expert_layer: int | None = None
     #: The name of the weight whose callables or hook made it.
     made_by: str = ""
+    #: The name and number of rows of each segment, if it holds several one after another. `None` if unknown.
+    segments: tuple[tuple[str, int], ...] | None = ()
 
     @property
     def value(self) -> Lazy:

@@ -148,6 +148,7 @@ def _add_outputs(outputs: dict[str, Output], record: RankRecord, stored: dict[st
             transposed=output.transposed,
             packed=packed.get(output.module) if output.packed else None,
             expert_layer=output.expert_layer,
+            segments=None if record.segments is None else tuple(record.segments.get(output.module, {}).items()),
         )
 
 

@@ -67,6 +67,8 @@ class RankRecord(Record):
     reductions: dict[str, tuple[int, int]] = Field(default_factory=dict)
     outputs: dict[str, OutputRecord]
     packed: dict[str, PackedRecord] = Field(default_factory=dict)
+    #: By fused module: the number of rows of each segment, in order. Release 0.1.0 did not record them.
+    segments: dict[str, dict[str, int]] | None = None
     #: Weights that are not stored, and share the memory of the output named.
     same_as: dict[str, str] = Field(default_factory=dict)
     #: Outputs that are stored, and share the memory of the output named if their values are equal.

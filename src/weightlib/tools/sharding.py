@@ -180,6 +180,7 @@ def _describe(
             )
             for name, output in outputs.items()
         },
+        segments={output.module: dict(output.segments) for output in outputs.values() if output.segments},
         same_as={name: other for name, other in plan.ties.aliases.items() if other in outputs},
         tied_to={name: other for name, other in plan.ties.copies.items() if other in outputs},
         packed={
