@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
@@ -104,3 +105,13 @@ def test_a_refusal_after_reading_has_begun_names_what_is_stale(tmp_path):
         load_traced(engine, save(tmp_path, TENSORS))
     assert error.value.stale == ("p",)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("weightlib")]
+
+
+@pytest.mark.usefixtures("small_batches")
+def test_a_vanished_file_is_found_before_reading_begins(tmp_path):
+    source = wl.open_checkpoint(save(tmp_path, {"a": TENSORS["a"], "b": TENSORS["b"]}, shards=2))
+    Path(source["b"].storage.path).unlink()
+    engine = Engine(lambda e, w: (e.p.copy_(w["a"]), e.q.copy_(w["b"])), p=blank(24, 6), q=blank(24, 6))
+    with pytest.raises(wl.ReadError, match="missing") as error:
+        load_traced(engine, source)
+    assert not isinstance(error.value, wl.StaleWeightsError) and torch.equal(engine.p, blank(24, 6))

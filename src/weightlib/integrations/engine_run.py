@@ -19,6 +19,7 @@ from weightlib.integrations.tracing.modes import unobserved
 from weightlib.integrations.tracing.placeholder import Placeholder, lacks_memory
 from weightlib.integrations.tracing.tracer import Tracer
 from weightlib.integrations.tracing.writes import RehearsedWrites, Writes
+from weightlib.lazy.storage import Storage
 from weightlib.loading.destination import Destination
 from weightlib.loading.group import LoadGroup, lone_executor
 from weightlib.planner.rank_plan import RankPlan
@@ -155,15 +156,19 @@ def writing(
 ) -> Iterator[EngineRun]:
     """A run into a destination that is being updated. Whatever still waits is written when the block ends.
 
-    A rank that loads alone starts to read while the engine goes on. A group reads when it is told to.
+    A rank that loads alone starts to read while the engine goes on. A group reads when it is told to, and so does a
+    rank with files to download: only the engine can show which it needs, and a failed download must change nothing.
     """
     plan = plans[0]
     options = plan.config.replace(device=device_of(destination.tensors.values()), progress=False)
     bulk, alone = ranks.executor(replace(plan, config=options)), lone_executor(options)
-    background = bulk if ranks.is_alone else None
+    files = [file for plan in plans for source in (plan, *plan.adapters) for file in source.checkpoint.files]
+    present = [file for file in files if file.remote or type(file).prepare is Storage.prepare]
+    background = bulk if ranks.is_alone and len(present) == len(files) else None
     writes = Writes(destination.tensors.values(), alone, background, in_temporaries=in_temporaries)
     try:
         with ranks.together():
+            alone.prepare(present)
             destination.check([check for plan in plans for check in plan.data_checks], (), alone)
             run = EngineRun(plans, writes, ranks, bulk, trace=trace)
             yield run

@@ -144,10 +144,16 @@ class CheckedUpdate:
 def _call(engine: Engine, model: nn.Module, run: EngineRun, plans: Sequence[RankPlan]) -> list[Gap]:
     def then_write(pairs: Pairs) -> Pairs:
         """After the last tensor a loader may hand its parameters to native code, which no mode sees."""
+        nonlocal has_written
         yield from pairs
+        has_written = True
         run.write_waiting()
 
-    return run.call(model, lambda pairs: engine.load_weights(model, then_write(pairs), run, plans[0]))
+    has_written = False
+    gaps = run.call(model, lambda pairs: engine.load_weights(model, then_write(pairs), run, plans[0]))
+    if not has_written:  # The loader stopped early, and the group's other ranks are waiting for this one.
+        run.write_waiting()
+    return gaps
 
 
 def _check_gaps(engine: Engine, model: nn.Module, gaps: Iterable[Gap], plans: Sequence[RankPlan]) -> None:
