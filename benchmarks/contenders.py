@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from benchmarks import floor
+from benchmarks import engine, floor
 from benchmarks.checkpoints import read_header
 from benchmarks.job import DTYPE, Job
 
@@ -204,6 +204,7 @@ def parse_headers(job: Job) -> Timed:
 
 
 _WEIGHTLIB = ("weightlib:load",)
+_TRACING = ("weightlib.integrations:load_traced",)
 _SAFETENSORS = ("safetensors.torch",)
 _HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
@@ -228,6 +229,9 @@ CONTENDERS = {
     "throttled": Contender("weightlib", throttled_weightlib, _WEIGHTLIB),
     "link": Contender("floor: the link", link),
     "plan": Contender("weightlib", plan, _WEIGHTLIB),
+    "traced": Contender("weightlib", engine.traced, _TRACING),
+    "tracing": Contender("weightlib", engine.traced_without_reading, _TRACING),
+    "loader": Contender("floor: the engine's loader", engine.loader_alone),
     "json": Contender("floor: parse the headers", parse_headers),
     **{
         f"weightlib-{method}": Contender(

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import weightlib
-from benchmarks.checkpoints import evict, weight_files
+from benchmarks.checkpoints import evict, read_header, weight_files
 from benchmarks.contenders import CONTENDERS
 from benchmarks.rows import Row
 from benchmarks.worker import anonymous_bytes
@@ -88,6 +88,7 @@ class Runner:
             "title": row.title,
             "cold": row.cold,
             "checkpoint_bytes": size,
+            "tensors": sum(len(read_header(file)[1]) for file in files),
             "sparse": sum(os.stat(file).st_blocks for file in files) * 512 < size // 100,
             "skipped": skipped,
             "contenders": {name: {"label": CONTENDERS[name].label, "runs": runs[name]} for name in runs},

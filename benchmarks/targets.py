@@ -66,6 +66,8 @@ def _goals(name: str, row: dict, ours: Summary, found: dict[str, Summary]) -> It
             yield "time / the floor's", ours.seconds / found["floor"].seconds, 1.25, False
     if "link" in found:
         yield "part of the bandwidth", found["link"].seconds / ours.seconds, 0.8, True
+    if "loader" in found:
+        yield "µs added to a tensor", 1e6 * (ours.seconds - found["loader"].seconds) / row["tensors"], 60, False
     if name == "plan" and "json" in found:
         yield "time / parsing the headers", ours.seconds / found["json"].seconds, 1.5, False
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import weightlib as wl
-from benchmarks import checkpoints, contenders, report, targets
+from benchmarks import checkpoints, contenders, engine, report, targets
 from benchmarks.job import Job
 from benchmarks.rows import ROWS
 from benchmarks.runner import Runner
@@ -37,6 +37,14 @@ def test_both_ways_fill_resident_memory_alike(folders, row):
     job.work_out_share()
     for contender in (contenders.reload, contenders.map_into_resident):
         assert_same(contender(job)(), contenders.weightlib(job)())
+
+
+def test_a_traced_engine_makes_the_same_tensors_as_its_peers(folders):
+    job = Job(str(folders / "moe"), ROWS["traced-warm"].options, "cpu", cold=False)
+    job.work_out_share()
+    assert_same(engine.traced(job)(), contenders.map_and_copy(job)())
+    assert set(engine.traced_without_reading(job)().traced) == set(job.parts)
+    engine.loader_alone(job)()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark reads /proc")
