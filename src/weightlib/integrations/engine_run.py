@@ -162,7 +162,8 @@ def writing(
     plan = plans[0]
     options = plan.config.replace(device=device_of(destination.tensors.values()), progress=False)
     bulk, alone = ranks.executor(replace(plan, config=options)), lone_executor(options)
-    files = [file for plan in plans for source in (plan, *plan.adapters) for file in source.checkpoint.files]
+    checkpoints = [plan.checkpoint for plan in plans] + [adapter.checkpoint for adapter in plan.adapters]
+    files = [file for checkpoint in checkpoints for file in checkpoint.files]
     present = [file for file in files if file.remote or type(file).prepare is Storage.prepare]
     background = bulk if ranks.is_alone and len(present) == len(files) else None
     writes = Writes(destination.tensors.values(), alone, background, in_temporaries=in_temporaries)

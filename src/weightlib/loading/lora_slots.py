@@ -49,7 +49,8 @@ def fill_slots(
     if len(set(addresses)) < len(addresses):
         raise ConfigError("two of the buffers in into= are the same memory: give each segment an A and a B of its own")
 
-    problems, wanted = Problems(), {}
+    problems = Problems()
+    wanted: dict[_Cell, tuple[PlannedFactors, Lazy]] = {}
     for name, plan in plans.items():
         if plan.callable_factors:
             raise AdapterError(

@@ -118,8 +118,8 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
                 tensors.append((component.name, value, _stored_shape(share, component, value), turn))
         is_simple = len(bound.parts) == 1 and not skip and all(isinstance(axis, Dim) for axis in part.axes)
         layer = bound.text_layer if stored.is_stack and not skip else None
-        rows = _rows_of(part)
-        in_blocks = _segments([part], [""], mesh) if isinstance(rows, Fused) and _is_in_blocks(rows) else ()
+        rows = _fused_rows(part)
+        in_blocks = _segments([part], [""], mesh) if rows is not None and _is_in_blocks(rows) else ()
         for name, value, shape, turn in tensors:
             names, shape = stored.own_names(name), shape[skip:]
             is_renamed = is_simple and not turn and described is None
@@ -213,15 +213,15 @@ def _join(values: Sequence[Lazy], axis: int, name: str) -> Lazy:
 
 
 def _segments(parts: Sequence[BoundModule], names: Sequence[str], mesh: Mesh) -> tuple[tuple[str, int], ...]:
-    rows = _rows_of(parts[0])
-    if rows is None or (len(parts) == 1 and isinstance(rows, Dim)):
+    if len(parts[0].axes) <= parts[0].row_axis or (len(parts) == 1 and _fused_rows(parts[0]) is None):
         return ()
     found = [item for part, name in zip(parts, names, strict=True) for item in _segment_rows(part, mesh, name).items()]
     return tuple(found) if len(found) > 1 else ()
 
 
-def _rows_of(part: BoundModule) -> Dim | Fused | None:
-    return part.axes[part.row_axis] if len(part.axes) > part.row_axis else None
+def _fused_rows(part: BoundModule) -> Fused | None:
+    rows = part.axes[part.row_axis] if len(part.axes) > part.row_axis else None
+    return rows if isinstance(rows, Fused) else None
 
 
 def _is_in_blocks(axis: Fused) -> bool:

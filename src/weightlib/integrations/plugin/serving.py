@@ -142,6 +142,8 @@ class CheckedUpdate:
 
 
 def _call(engine: Engine, model: nn.Module, run: EngineRun, plans: Sequence[RankPlan]) -> list[Gap]:
+    has_written = False
+
     def then_write(pairs: Pairs) -> Pairs:
         """After the last tensor a loader may hand its parameters to native code, which no mode sees."""
         nonlocal has_written
@@ -149,7 +151,6 @@ def _call(engine: Engine, model: nn.Module, run: EngineRun, plans: Sequence[Rank
         has_written = True
         run.write_waiting()
 
-    has_written = False
     gaps = run.call(model, lambda pairs: engine.load_weights(model, then_write(pairs), run, plans[0]))
     if not has_written:  # The loader stopped early, and the group's other ranks are waiting for this one.
         run.write_waiting()
