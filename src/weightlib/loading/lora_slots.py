@@ -7,11 +7,12 @@ import torch
 
 from weightlib.errors import AdapterError, ConfigError, Problems, did_you_mean
 from weightlib.lazy.geometry import IN, OUT
+from weightlib.lazy.steps import scaled
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.loading.destination import Destination, Write, is_plain
 from weightlib.loading.lora_share import Factors, LoraFactors
 from weightlib.lora.factors import check_finite
-from weightlib.planner.lora_factors import PlannedFactors, rescaled
+from weightlib.planner.lora_factors import PlannedFactors
 from weightlib.planner.unmerged import UnmergedPlan
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.memory import allocate
@@ -136,7 +137,7 @@ def _fitted(
                 f"{cell} has the shape {list(view.shape)}, but this rank's share of the adapter {name!r} needs "
                 f"{needed}. Pass the options with which the buffers were sized"
             )
-        yield cell, (value if cell.part == "A" else rescaled(value, pair.scale)).to(view.dtype)
+        yield cell, (value if cell.part == "A" else scaled(value, pair.scale)).to(view.dtype)
 
 
 def _without_leading_ones(shape: Shape, axes: int) -> Shape:
