@@ -1,1 +1,1 @@
-"""Adapters: from the `lora` option and PEFT's files to the blocks that they change, and a variant for each kind."""
+"""Adapters: from the `lora` option and PEFT's files to the blocks that they change, and the root of their kinds."""

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -30,6 +30,13 @@ _PLAIN_INITS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _Rank = Annotated[int, Field(gt=0, lt=1 << 31)]
 _Alpha = Annotated[float, Field(allow_inf_nan=False)]
 _Tokens = list[Annotated[int, Field(ge=0)]]
+
+
+class KindTensors(NamedTuple):
+    """What the kind that a config selects holds for a module."""
+
+    has_pair: bool = True
+    others: tuple[str, ...] = ()
 
 
 class AdapterConfig(BaseModel):
@@ -65,11 +72,16 @@ class AdapterConfig(BaseModel):
     has_targets: bool = Field(default=False, exclude=True)
     #: The options that say which modules should have factors. They are only for a warning, so are not validated.
     targeting: dict[str, Any] = Field(default={}, exclude=True)
+    kind: KindTensors = Field(default=KindTensors(), exclude=True)
 
     @classmethod
     def read(cls, raw: Mapping[str, Any], where: str) -> "AdapterConfig":
         given = {key: getattr(value, "value", value) for key, value in raw.items() if value is not None}
-        shared = cls.model_fields.keys() - {"where", "special", "has_targets", "targeting"}
+        shared = cls.model_fields.keys() - {"where", "special", "has_targets", "targeting", "kind"}
+        if "alpha" in given and str(given.get("peft_type", "LORA")).upper() != "LORA":
+            given.setdefault("lora_alpha", given["alpha"])
+        # A set's order differs between processes, and ranks compare their adapters' settings.
+        given = {key: sorted(value, key=str) if isinstance(value, set) else value for key, value in given.items()}
         special = {str(key): value for key, value in given.items() if key not in shared and key not in _INERT and value}
         options = {key: given[key] for key in shared & given.keys()}
         options["targeting"] = {key: given[key] for key in _TARGETING if key in given}

@@ -22,7 +22,7 @@ def warn_of_gaps(
     stored: Mapping[str, StoredTensor],
 ) -> None:
     """`parameters` has every name that the model's weights may have had in training. All names are rootless."""
-    trained = {name: entry for name, entry in entries.items() if entry.rank}
+    trained = {name: entry for name, entry in entries.items() if entry.has_factors}
     try:
         is_targeted = _Targeting(config)
         expected = _peers(trained, [name for name in parameters if name not in trained], stored, config)

@@ -1,15 +1,15 @@
-"""Brings every kind of LoRA pair to one form: `scale * b @ a` is added to a block of a module."""
+"""Brings an adapter's tensors for a block of a module to one form, whatever layout they were trained on."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 
 import torch
 
 from weightlib.errors import AdapterError
-from weightlib.lazy.flags import is_within
+from weightlib.lazy.flags import holds, is_within
 from weightlib.lazy.geometry import IN, OUT, Along, elementwise
-from weightlib.lazy.steps import Operand, Result, Step, reshape
+from weightlib.lazy.steps import Box, Operand, Result, Step, reshape
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.lora.keys import A, B
 from weightlib.lora.targets import Origin, Target
@@ -18,44 +18,140 @@ from weightlib.models.conventions import UNMARKED_TRANSPOSED_EXPERTS
 _LARGEST_UPDATE = torch.finfo(torch.float32).max
 
 
-class Update(NamedTuple):
-    """One pair of factors. Both have a leading axis if the block is a stack of experts.
+class Update:
+    """What an adapter holds for one block of a module. It may be passed to a step's function, and pickles with it.
 
-    Public: `step`, `added`, `scale`.
+    Public: `step`, `added`, `scale`, `rank`, `shape`, `stored_shape`, `operand`, `indices`, `require`.
     """
 
-    target: Target
-    #: [rank, in] and [out, rank], for the module as [out, in].
-    a: Lazy
-    b: Lazy
-    #: Without the adapter's weight.
-    scale: float
-    #: What PEFT calls the outputs are the module's columns, as in an embedding.
-    turned: bool
+    #: The module's (outputs, inputs), as it was trained. The block may have only some of the outputs.
+    shape: Shape
+
+    def __init__(self, target: Target, whole: Shape, turned: bool, pair: Sequence[Lazy] = ()) -> None:
+        self.target, self.origin = target, target.origin
+        #: What PEFT calls the outputs are the module's columns, as in an embedding.
+        self.turned = turned
+        #: A and B, if the kind has them: [rank, in] and [out, rank], after the expert axis of a stack.
+        self.pair = pair
+        self.shape = whole[:-3:-1] if turned else whole[-2:]
+        self._scale = target.entry.scale
+        #: The leading axis that the adapter's own tensors have.
+        self._stack = () if target.per_expert else whole[:-2]
+
+    def __getstate__(self) -> dict[str, object]:
+        """Tiles need no more than this, and the target leads to all of the model's declarations."""
+        return {"origin": self.origin, "shape": self.shape, "_scale": self._scale}
+
+    @property
+    def a(self) -> Lazy:
+        return self.pair[0]
+
+    @property
+    def b(self) -> Lazy:
+        return self.pair[1]
+
+    @property
+    def rank(self) -> int:
+        """The module's `r`."""
+        return self.origin.rank or self._from_config()[0]
+
+    @property
+    def scale(self) -> float:
+        """From the module's alpha and rank, without the adapter's weight."""
+        return self._scale if self.origin.rank else self._from_config()[1]
+
+    def stored_shape(self, name: str) -> Shape | None:
+        """The shape of one of the kind's `tensors`, or `None` if the adapter has none for this module."""
+        tensor = self.target.entry.parts.get(name)
+        return None if tensor is None else tensor.shape
+
+    def operand(self, name: str, *axes: int) -> Operand:
+        """One of the kind's `tensors`, for `step`. Each axis is `OUT`, `IN` or a size; the first two are cut."""
+        target, value = self.target, self.target.part(name)
+        expected = (*self._stack, *(self.shape[axis] if axis < 0 else axis for axis in axes))
+        if self.stored_shape(name) != expected:
+            raise target.misfit(name, expected)
+        return self._in_block(value, axes)
+
+    def indices(self, axis: int) -> Operand:
+        """For `step`: the numbers that a tile's rows (`OUT`) or columns (`IN`) have in the trained module."""
+        numbers = _numbers(self.shape[axis])
+        if self.target.stored.is_stack:
+            numbers = numbers.expand(*self._stack or [len(self.target.entries)], -1)
+        return self._in_block(Lazy.constant(numbers), (axis,))
 
     def step(
         self,
         label: str,
         function: Callable[..., torch.Tensor],
         values: Lazy,
-        *more: Operand,
+        *more: Operand | Lazy,
         reduces: tuple[int, ...] = (),
         any_device: bool = False,
     ) -> Lazy:
         """New values for the block, from `function(box, tile of values, tile of b, tile of a, *tiles of more)`.
 
-        The tiles are CPU tensors, unless `any_device` lets them be on the load's device.
+        A kind with no A and B gets neither. With `more`, which holds operands or other blocks, all tiles are
+        [outputs, inputs] as in PEFT. They are CPU tensors, unless `any_device` lets them be on the load's device.
         """
-        rank, matrix = self.target.entry.rank, elementwise(2)
-        factors = [Operand(self.b, (Along(OUT), rank)), Operand(self.a, (rank, Along(IN)))]
-        operands, results = [Operand(values, matrix), *factors, *more], [Result(accumulator(values.dtype), matrix)]
-        label = f"{label} into {self.target.stored.label()}"
-        shape, batch = values.shape[-2:], values.shape[:-2]
-        return Step(label, shape, operands, results, function, reduces, batch, any_device).outputs()[0]
+        matrix, turns = elementwise(2), self.turned and bool(more)
+
+        def oriented(block: Lazy) -> Lazy:
+            return block.transposed() if turns else block
+
+        operands = [Operand(oriented(values), matrix)]
+        if self.pair:
+            b, a = (self.a.transposed(), self.b.transposed()) if turns else (self.b, self.a)
+            operands += [Operand(b, (Along(OUT), self.rank)), Operand(a, (self.rank, Along(IN)))]
+        operands += [Operand(oriented(one), matrix) if isinstance(one, Lazy) else one for one in more]
+        if more:
+            function = partial(_kept_finite, self.origin, function)
+        label, shape = f"{label} into {self.target.stored.label()}", operands[0].value.shape
+        results = [Result(accumulator(values.dtype), matrix)]
+        step = Step(label, shape[-2:], operands, results, function, reduces, shape[:-2], any_device)
+        return oriented(step.outputs()[0])
 
     def added(self, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor, weight: float = 1.0) -> torch.Tensor:
         """`tile + weight * scale * b @ a`, in at least float32."""
-        return add_product(self.target.origin, weight * self.scale, tile, b, a)
+        return add_product(self.origin, weight * self.scale, tile, b, a)
+
+    def require(self, condition: torch.Tensor | bool, problem: str) -> None:
+        """Unless `condition` holds, raise an `AdapterError` that names the adapter, the module and the `problem`."""
+        if not (condition if isinstance(condition, bool) else holds(condition)):
+            raise AdapterError(f"{self.origin.adapter} cannot be merged into {self.origin.module}: {problem}")
+
+    def _from_config(self) -> tuple[int, float]:
+        return self.target.adapter.config.rank_and_scale(self.origin.module)
+
+    def _in_block(self, value: Lazy, axes: Sequence[int]) -> Operand:
+        rows = IN if self.turned else OUT
+        if rows in axes:
+            order = list(range(len(value.shape)))
+            first, own = len(order) - len(axes), axes.index(rows) - len(axes)
+            order[first], order[own] = order[own], order[first]
+            value = self.target.in_block(value.permuted(order)).permuted(order)
+        elif not self.target.per_expert and (experts := self.target.stored.experts):
+            value = value.narrow(0, experts.start, experts.stop)
+        return Operand(value, tuple(Along(axis) if axis < 0 else axis for axis in axes))
+
+
+@lru_cache(maxsize=16)
+def _numbers(count: int) -> torch.Tensor:
+    return torch.arange(count, device="cpu")
+
+
+def _kept_finite(origin: Origin, function: Callable[..., torch.Tensor], box: Box, *tiles: torch.Tensor) -> torch.Tensor:
+    merged = function(box, *tiles)
+    if not _is_finite(merged) and _is_finite(tiles[0]):
+        check_finite(origin, merged)
+    return merged
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_cpu and is_within(tensor, _LARGEST_UPDATE):
+        return True
+    # A sum is the cheapest test. If only the sum overflows, the full one follows.
+    return math.isfinite(tensor.sum().item()) or bool(tensor.isfinite().all())
 
 
 def add_product(origin: Origin, scale: float, tile: torch.Tensor, b: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
@@ -75,16 +171,12 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 
 def check_finite(origin: Origin, *tensors: torch.Tensor) -> None:
-    for tensor in tensors:
-        if not tensor.is_cpu and is_within(tensor, _LARGEST_UPDATE):
-            continue
-        # A sum is the cheapest test. If only the sum overflows, the full one follows.
-        if not math.isfinite(tensor.sum().item()) and not tensor.isfinite().all():
-            others = " or a later expert" * origin.has_several_experts
-            raise AdapterError(
-                f"{origin.adapter} holds NaN or infinity for {origin.module}{others}. "
-                "Its training diverged or the file is damaged: use another copy"
-            )
+    if not all(map(_is_finite, tensors)):
+        others = " or a later expert" * origin.has_several_experts
+        raise AdapterError(
+            f"{origin.adapter} holds NaN or infinity for {origin.module}{others}. "
+            "Its training diverged or the file is damaged: use another copy"
+        )
 
 
 def check_fits(origin: Origin, scale: float, *factors: torch.Tensor) -> None:
@@ -107,6 +199,8 @@ def check_fits(origin: Origin, scale: float, *factors: torch.Tensor) -> None:
 def update_of(target: Target, whole: Shape) -> Update:
     """The target's factors, checked against a module of shape `whole`."""
     entry, shape = target.entry, target.entry_shape(whole)
+    if not target.adapter.config.kind.has_pair:
+        return _unpaired(target, shape)
     a, b = target.part(A), target.part(B)
     own_a, own_b = entry.parts[A].shape, entry.parts[B].shape
     if len(shape) not in (2, 3) or len(own_a) > 2:
@@ -129,7 +223,21 @@ def update_of(target: Target, whole: Shape) -> Update:
         a, b = b.transposed(), a.transposed()
     if is_stacked and (experts := target.stored.experts):
         a = a.narrow(0, experts.start, experts.stop)
-    return Update(target, a, target.in_block(b), entry.scale, turned)
+    return Update(target, shape, turned, (a, target.in_block(b)))
+
+
+def bias_update(target: Target, whole: Shape) -> Update:
+    """For a bias of shape `whole`, which is seen as a matrix of one column."""
+    return Update(target, (*target.entry_shape(whole), 1), turned=False)
+
+
+def _unpaired(target: Target, shape: Shape) -> Update:
+    if len(shape) != 2 + target.per_expert:
+        raise AdapterError(
+            f"{target.adapter.name} adapts {target.stored.label()}, of shape {list(shape)}, but its kind is only "
+            "supported on matrices, not on convolutions or whole stacks of experts. Merge it with PEFT"
+        )
+    return Update(target, shape, _is_turned(target, is_stacked=False, fits_turned=True, square=False))
 
 
 def _is_turned(target: Target, is_stacked: bool, fits_turned: bool, square: bool) -> bool:

@@ -19,8 +19,8 @@ SAVED = "modules_to_save"
 BASE = "base_layer"
 
 _PREFIX = re.compile(r"^(?:base_model\.model\.)+")
-_ADDED = re.compile(
-    rf"(?P<module>.+?)(?P<depth>(?:\.base_layer)*)(?:\.token_adapter)?\.(?P<part>lora_\w+|{TOKENS})"
+_ADDED = (
+    r"(?P<module>.+?)(?P<depth>(?:\.base_layer)*)(?:\.token_adapter)?\.(?P<part>lora_\w+|%s)"
     r"(?:\.(?!(?:weight|bias)$)(?P<adapter>[^.]+))?(?:\.(?P<last>weight|bias))?"
 )
 _WRAPPERS = re.compile(r"\.(?:base_layer|original_module|token_adapter)(?=\.)")
@@ -43,6 +43,11 @@ class Entry:
     rank: int = 0
     scale: float = 0.0
 
+    @property
+    def has_factors(self) -> bool:
+        """Whether it changes the parameter's values, rather than only replacing some."""
+        return not self.parts.keys() <= {SAVED, BASE, TOKENS}
+
 
 def read_entries(files: Checkpoint, config: AdapterConfig) -> list[Entry]:
     problems = Problems()
@@ -62,14 +67,15 @@ def read_entries(files: Checkpoint, config: AdapterConfig) -> list[Entry]:
             _check_factors(entry, config, files.name)
     problems.raise_any()
     _check_trained(list(entries.values()), config, files.name)
-    config.warn_of_idle_patterns([entry.module for entry in entries.values() if entry.rank])
+    config.warn_of_idle_patterns([entry.module for entry in entries.values() if entry.has_factors])
     return list(entries.values())
 
 
 def _parts(files: Checkpoint, config: AdapterConfig) -> Iterator[tuple[str, str, str, StoredTensor]]:
     """For each tensor: its parameter, that parameter's name for patterns, and which part it is."""
     keys = {key: clean_name(_PREFIX.sub("", key)) for key in files.tensors}
-    added = {key: found for key, name in keys.items() if (found := _ADDED.fullmatch(name))}
+    pattern = re.compile(_ADDED % "|".join(map(re.escape, (TOKENS, *config.kind.others))))
+    added = {key: found for key, name in keys.items() if (found := pattern.fullmatch(name))}
     if len(adapters := {found["adapter"] for found in added.values()} - {None}) > 1:
         raise AdapterError(
             f"{files.name} mixes the adapters {sorted(adapters)}. Pass one, as get_peft_model_state_dict gives it"
@@ -121,8 +127,9 @@ def _check_trained(entries: list[Entry], config: AdapterConfig, adapter: str) ->
     """A save that went wrong can leave out what was trained, and keep only copies of the base's embeddings."""
     parts = {part for entry in entries for part in entry.parts}
     if config.has_targets and parts == {BASE} and not any(entry.name.endswith("bias") for entry in entries):
+        lacking = f"{A} or {B}" if config.kind.has_pair else "factors"
         raise AdapterError(
-            f"{adapter} has no {A} or {B}, though its config lists target_modules. Save the adapter again, "
+            f"{adapter} has no {lacking}, though its config lists target_modules. Save the adapter again, "
             "from the model without its compiled or sharded wrapper"
         )
     if (config.trainable_token_indices or config.token_indices) and TOKENS not in parts:
@@ -133,10 +140,11 @@ def _check_trained(entries: list[Entry], config: AdapterConfig, adapter: str) ->
 
 
 def _check_factors(entry: Entry, config: AdapterConfig, adapter: str) -> None:
-    held = [entry.parts[part] for part in (A, B, B_BIAS) if part in entry.parts]
+    has_pair, others = config.kind
+    held = [entry.parts[part] for part in ((A, B, B_BIAS) if has_pair else others) if part in entry.parts]
     if not held:
         return
-    for part in (A, B, B_BIAS) if config.lora_bias else (A, B):
+    for part in (A, B, B_BIAS)[: 2 + config.lora_bias] if has_pair else ():
         if part not in entry.parts:
             raise AdapterError(
                 f"{held[0].name} in {adapter} has no {part} beside it. The adapter is incomplete: save it again"
@@ -144,4 +152,5 @@ def _check_factors(entry: Entry, config: AdapterConfig, adapter: str) -> None:
     for tensor in held:
         if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
             raise AdapterError(f"{tensor.name} in {adapter} is {tensor.dtype}. Save the adapter unquantized")
-    entry.rank, entry.scale = config.rank_and_scale(entry.module)
+    if has_pair or config.r or config.rank_pattern:
+        entry.rank, entry.scale = config.rank_and_scale(entry.module)

@@ -10,10 +10,10 @@ from typing import Any
 from weightlib.checkpoint import Checkpoint, Source, open_adapter_files, read_json_file
 from weightlib.checkpoint.config import HasToDict
 from weightlib.errors import AdapterError, ConfigError, Problems
-from weightlib.lora.adapter_config import AdapterConfig
+from weightlib.lora.adapter_config import AdapterConfig, KindTensors
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.variant import LoraWeight, implements
-from weightlib.registry import registered
+from weightlib.registry import most_specific, registered
 from weightlib.weights.module import Leaf, Selector
 
 _CONFIG = "adapter_config.json"
@@ -81,7 +81,8 @@ def as_adapter(item: Any) -> Adapter:
 def open_adapter(adapter: Adapter) -> OpenAdapter:
     files = open_adapter_files(adapter.source, adapter.revision)
     config = _read_config(adapter, files)
-    _check_implemented(config)
+    kind = _implementing(config)
+    config = config.model_copy(update={"kind": KindTensors(kind.has_pair, kind.tensors)})
     return OpenAdapter(files, config, float(adapter.weight))
 
 
@@ -114,13 +115,15 @@ def _read_config(adapter: Adapter, files: Checkpoint) -> AdapterConfig:
     return AdapterConfig.read(given if isinstance(given, Mapping) else given.to_dict(), "the adapter's config")
 
 
-def _check_implemented(config: AdapterConfig) -> None:
+def _implementing(config: AdapterConfig) -> type[LoraWeight]:
     remedy = "Merge the adapter with PEFT, or add a variant by subclassing LoraWeight"
-    if any(implements(variant, config) for variant in registered(LoraWeight)):
-        return
+    if found := [variant for variant in registered(LoraWeight) if implements(variant, config)]:
+        # Their `support` may divide the weights among them, so they need only agree on what the adapter holds.
+        is_alike = len({(variant.has_pair, variant.tensors) for variant in found}) == 1
+        return found[0] if is_alike else most_specific(found, config.where)
     variants = [v for v in registered(LoraWeight) if config.peft_type.upper() in v.peft_types]
     if not variants:
         raise AdapterError(f"{config.where}: peft_type {config.peft_type!r} is not implemented. {remedy}")
-    unknown = config.special.keys() - {option for variant in variants for option in variant.options}
+    unknown = config.special.keys() - {option for variant in variants for option in (*variant.options, *variant.other_options)}
     options = " with ".join(f"{key}={config.special[key]!r:.80}" for key in sorted(unknown or config.special))
     raise AdapterError(f"{config.where}: {options} may change the arithmetic, and is not implemented. {remedy}")

@@ -9,7 +9,7 @@ from weightlib.lazy.geometry import elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.lora.adapter_config import AdapterConfig
-from weightlib.lora.factors import Update, accumulator, check_fits, update_of
+from weightlib.lora.factors import Update, accumulator, bias_update, check_fits, update_of
 from weightlib.lora.keys import B_BIAS, BASE, SAVED, TOKENS, A, B
 from weightlib.lora.open_adapter import AdapterVariant, OpenAdapter
 from weightlib.lora.replacements import HEAD, read_replaced, unpacked
@@ -32,6 +32,10 @@ class LoraWeight(AdapterVariant):
     peft_types: ClassVar[tuple[str, ...]] = ()
     #: The options of adapter_config.json that select it. It serves adapters that set all of these and no other.
     options: ClassVar[tuple[str, ...]] = ()
+    #: The options that it reads, or knows to be harmless, and that may or may not be set.
+    other_options: ClassVar[tuple[str, ...]] = ()
+    #: Whether each adapted module has a `lora_A` and a `lora_B`.
+    has_pair: ClassVar[bool] = True
     #: What its tensors for a module are called, other than `lora_A` and `lora_B`.
     tensors: ClassVar[tuple[str, ...]] = ()
 
@@ -45,6 +49,10 @@ class LoraWeight(AdapterVariant):
     def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
         """`values` with `update` applied, in at least float32. `original` is the same block before any update."""
         raise NotImplementedError
+
+    def merge_bias(self, update: Update, values: Lazy) -> Lazy:
+        """For a kind that changes an adapted module's bias. `values` is that bias, as a matrix of one column."""
+        return values
 
     def read(self, stored: StoredModule) -> Plain | Packed:
         adapter: object = self.quant
@@ -66,8 +74,12 @@ class LoraWeight(AdapterVariant):
                     bias_of(target, content.shape[:-1])
         if adapter.merges and adapter.config.lora_bias and isinstance(content, Plain):
             for target in _bias_targets(adapter, stored, self.declaration):
+                if B_BIAS not in target.entry.parts:
+                    continue
                 biased = _with_bias(target.block(content.values), bias_of(target, content.shape), target)
                 content = content._replace(values=target.pasted(content.values, biased))
+        if adapter.merges and type(self).merge_bias is not LoraWeight.merge_bias and isinstance(content, Plain):
+            content = content._replace(values=self._merged_bias(stored, content.values))
         return content
 
     def applied_later(self, stored: StoredModule) -> list[Lazy]:
@@ -76,6 +88,14 @@ class LoraWeight(AdapterVariant):
         known = (*self.tensors, A, B, SAVED, BASE, TOKENS)
         own = [target.part(name) for target in targets for name in known if name in target.entry.parts]
         return [*self.info.applied_later(stored), *own]
+
+    def _merged_bias(self, stored: StoredModule, values: Lazy) -> Lazy:
+        last = len(values.shape)
+        for target in _bias_targets(self.quant, stored, self.declaration):
+            if target.entry.has_factors and last == 1 + target.per_expert:
+                column = self.merge_bias(bias_update(target, values.shape), target.block(values).unsqueeze(last))
+                values = target.pasted(values, column.permuted((last, *range(last))).element(0))
+        return values
 
     def _original(self, stored: StoredModule) -> Plain | Packed:
         """Every adapter's replacements come before any adapter's factors, so their order does not matter."""
@@ -89,15 +109,18 @@ def _is_merged(weight: Leaf) -> TypeGuard[LoraWeight]:
 
 
 def implements(variant: type[LoraWeight], config: AdapterConfig) -> bool:
-    return config.peft_type.upper() in variant.peft_types and config.special.keys() == set(variant.options)
+    selecting = config.special.keys() - variant.other_options
+    return config.peft_type.upper() in variant.peft_types and selecting == set(variant.options)
 
 
 def factor_targets(adapter: OpenAdapter, stored: StoredModule, declaration: Declaration) -> list[Target]:
     """The blocks of `stored` that the adapter has factors for."""
-    targets = [target for target in find_targets(adapter, stored, declaration) if A in target.entry.parts]
+    kind = adapter.config.kind
+    signs = {A} if kind.has_pair else set(kind.others)
+    targets = [t for t in find_targets(adapter, stored, declaration) if not signs.isdisjoint(t.entry.parts)]
     if not targets and adapter.config.ensure_weight_tying and declaration.name == HEAD:
         tied = tied_target(adapter, stored)
-        return [tied] if tied and A in tied.entry.parts else []
+        return [tied] if tied and not signs.isdisjoint(tied.entry.parts) else []
     return targets
 
 
@@ -112,8 +135,7 @@ def bias_of(target: Target, whole: Shape) -> Lazy:
 def _bias_targets(adapter: OpenAdapter, stored: StoredModule, declaration: Declaration) -> list[Target]:
     if not stored.template.endswith((".bias", ".in_proj_bias")):
         return []
-    found = find_targets(adapter, stored, declaration, of_weight=True)
-    return [target for target in found if B_BIAS in target.entry.parts]
+    return find_targets(adapter, stored, declaration, of_weight=True)
 
 
 def _with_bias(values: Lazy, bias: Lazy, target: Target) -> Lazy:

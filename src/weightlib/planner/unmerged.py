@@ -129,7 +129,8 @@ def open_unmerged(checkpoint: Checkpoint, named: object) -> OpenAdapter:
             )
     adapter = open_adapter(as_adapter(named))
     adapter.merges = False
-    refused = list(adapter.config.special)
+    config = adapter.config
+    refused = list(config.special) if config.kind.has_pair else [f"peft_type {config.peft_type}"]
     if any(TOKENS in entry.parts for entry in adapter.entries):
         refused.append("trainable_token_indices")
     if refused:
