@@ -1,8 +1,11 @@
-"""The layers are held by `make lint`. This holds that no files import each other in a circle."""
+"""The layers are held by `make lint`. This holds that there are no circles, and that plugins use public names."""
 
 import ast
+import importlib
 from graphlib import TopologicalSorter
 from pathlib import Path
+
+from tests.test_public_surface import MODULES as PUBLIC
 
 SOURCE = Path(__file__).parent.parent / "src"
 MODULES = {
@@ -28,3 +31,18 @@ def test_no_files_import_each_other_in_a_circle():
         found = imports(ast.parse(path.read_text()), with_types=name.startswith("weightlib.weights"))
         graph[name] = {other for other in found if other in MODULES and (name, other) != LATE_IMPORT}
     assert set(TopologicalSorter(graph).static_order()) == MODULES.keys()
+
+
+def test_built_in_plugins_import_only_public_names_and_each_other():
+    packages = ("weightlib.quant.", "weightlib.adapter_kinds.", "weightlib.gguf.")
+    vocabulary = ("weightlib.quant.codes", "weightlib.quant.grid")
+    plugins = [name for name in MODULES if name.startswith(packages) and name not in vocabulary]
+    assert len(plugins) > 15
+    for name in plugins:
+        own = [other for other in MODULES if other.rpartition(".")[0] == name.rpartition(".")[0]]
+        for node in ast.walk(ast.parse(MODULES[name].read_text())):
+            if isinstance(node, ast.Import):
+                assert not any(alias.name.startswith("weightlib") for alias in node.names), name
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("weightlib") and node.module not in own:
+                assert node.module in PUBLIC, name
+                assert {a.name for a in node.names} <= set(importlib.import_module(node.module).__all__), name

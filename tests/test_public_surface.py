@@ -12,21 +12,25 @@ from types import FunctionType
 import pydantic
 
 from weightlib.lora.adapter_config import AdapterConfig
-from weightlib.lora.factors import Update
+from weightlib.lora.factors import BlockUpdate
 from weightlib.lora.open_adapter import OpenAdapter
 
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = ROOT / "tests/data/public-surface.txt"
 MODULES = ["weightlib"] + [
-    f"weightlib.{name}" for name in ("checkpoint", "integrations", "models", "quant", "splits", "tools")
+    f"weightlib.{name}" for name in ("checkpoint", "integrations", "lazy", "lora", "models", "quant", "splits", "tools")
 ]
 #: Only weightlib makes these, so their constructors are private.
 RESULTS = {"Checkpoint", "FillReport", "LoadStats", "LoraFactors", "LoraShare", "PackedModule", "Plan", "Share"}
 RESULTS |= {"Inspection", "Published", "Sharded", "Synthesized", "TensorRow", "TraceReport", "Verified", "Weights"}
-RESULTS |= {"StagedUpdate"}
-RESULTS |= {"AdapterConfig", "Container", "Mesh", "OpenAdapter", "Selection", "StoredModule", "StoredTensor", "Update"}
+RESULTS |= {"AdapterConfig", "Container", "Mesh", "OpenAdapter", "Selection", "StoredModule", "StoredTensor"}
+RESULTS |= {"BlockUpdate", "Lazy", "StagedUpdate"}
 #: A `LoraWeight` is handed these, and need not import them.
-HANDED = {"LoraWeight.merge.update": Update, "LoraWeight.quant": OpenAdapter, "LoraWeight.quant.config": AdapterConfig}
+HANDED = {
+    "LoraWeight.merge.update": BlockUpdate,
+    "LoraWeight.quant": OpenAdapter,
+    "LoraWeight.quant.config": AdapterConfig,
+}
 
 
 def public_names():

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from weightlib.errors import DeclarationError, WeightlibError
 
 GROUP = "weightlib.plugins"
-_BUILT_IN_PACKAGES = ("weightlib.models", "weightlib.quant", "weightlib.lora")
+_BUILT_IN_PACKAGES = ("weightlib.models", "weightlib.quant", "weightlib.adapter_kinds")
 
 Class = TypeVar("Class", bound=type)
 

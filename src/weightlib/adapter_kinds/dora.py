@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 from weightlib import LoraWeight
-from weightlib.lora import Lazy, Update
+from weightlib.lazy import Lazy
+from weightlib.lora import BlockUpdate
 from weightlib.quant import IN, OUT
 
 _MAGNITUDE = "lora_magnitude_vector"
@@ -16,7 +17,7 @@ class Dora(LoraWeight):
     options = ("use_dora",)
     tensors = (_MAGNITUDE,)
 
-    def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
+    def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         lengths = update.operand(_MAGNITUDE, OUT)
         if not self.quant.weight:
             return values
@@ -24,7 +25,7 @@ class Dora(LoraWeight):
         return update.step("merge DoRA", rescale, values, lengths, *before, reduces=(IN,), any_device=True)
 
 
-def _rescale(update: Update, weight: float, _: object, *tiles: torch.Tensor) -> torch.Tensor:
+def _rescale(update: BlockUpdate, weight: float, _: object, *tiles: torch.Tensor) -> torch.Tensor:
     tile, b, a, lengths, *before = tiles
     merged = update.added(tile, b, a)
     # As in PEFT, earlier adapters take no part in the norm.

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 
 from weightlib import LoraWeight
-from weightlib.lora import Lazy, Update
+from weightlib.lazy import Lazy
+from weightlib.lora import BlockUpdate
 from weightlib.quant import IN, OUT
 
 _FACTORS = "ia3_l"
@@ -17,17 +18,17 @@ class Ia3(LoraWeight):
     has_pair = False
     tensors = (_FACTORS,)
 
-    def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
+    def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         factors = update.operand(_FACTORS, *((1, IN) if _scales_inputs(update) else (OUT, 1)))
         if not self.quant.weight:
             return values
         return update.step("merge IA3", partial(_multiply, self.quant.weight), values, factors, any_device=True)
 
-    def merge_bias(self, update: Update, values: Lazy) -> Lazy:
+    def merge_bias(self, update: BlockUpdate, values: Lazy) -> Lazy:
         return values if _scales_inputs(update) else self.merge(update, values, values)
 
 
-def _scales_inputs(update: Update) -> bool:
+def _scales_inputs(update: BlockUpdate) -> bool:
     """The factors' shape shows which modules `feedforward_modules` named."""
     return (update.stored_shape(_FACTORS) or ())[1:] != (1,)
 

@@ -5,7 +5,8 @@ from functools import partial, reduce
 import torch
 
 from weightlib import LoraWeight
-from weightlib.lora import Lazy, Update
+from weightlib.lazy import Lazy
+from weightlib.lora import BlockUpdate
 from weightlib.quant import IN, OUT
 
 #: Besides alpha, these only bear on training and on convolutions.
@@ -18,7 +19,7 @@ class LoHa(LoraWeight):
     has_pair = False
     tensors = ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b")
 
-    def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
+    def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         axes = [(OUT, update.rank), (update.rank, IN)] * 2
         factors = [update.operand(name, *own) for name, own in zip(self.tensors, axes, strict=True)]
         if not self.quant.weight:
@@ -34,7 +35,7 @@ class LoKr(LoraWeight):
     has_pair = False
     tensors = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b")
 
-    def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
+    def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         (rows, columns), (outputs, inputs) = _outer_shape(update), update.shape
         update.require(
             rows > 0 < columns and outputs % rows == inputs % columns == 0,
@@ -52,13 +53,13 @@ class LoKr(LoraWeight):
         )
 
 
-def _outer_shape(update: Update) -> tuple[int, int]:
+def _outer_shape(update: BlockUpdate) -> tuple[int, int]:
     whole = update.stored_shape("lokr_w1")
     left, right = (whole or update.stored_shape(f"lokr_w1_{half}") or (0,) for half in "ab")
     return left[0], right[-1]
 
 
-def _factors(update: Update, name: str, rows: int, columns: int) -> dict[str, tuple[int, int]]:
+def _factors(update: BlockUpdate, name: str, rows: int, columns: int) -> dict[str, tuple[int, int]]:
     """Either side of the product is stored whole, or as a pair of low rank."""
     if update.stored_shape(name) is not None:
         return {name: (rows, columns)}

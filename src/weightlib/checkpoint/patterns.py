@@ -38,6 +38,21 @@ def matches(
     raise ConfigError(f"{where}: the pattern {pattern[:200]!r} {fault}")
 
 
+class Patterns:
+    """A config's regular expressions, however many or slow they are. `where` names their origin in errors."""
+
+    def __init__(
+        self, patterns: Iterable[str], where: str, mode: Literal["fullmatch", "match", "search"] = "fullmatch"
+    ) -> None:
+        self._patterns, self._where, self._mode = list(patterns), where, mode
+        self._shortlist = Shortlist(self._patterns)
+
+    def first(self, name: str) -> int | None:
+        """The position of the first pattern for which `re.<mode>(pattern, name)` would match."""
+        likely = self._shortlist.for_name(name)
+        return next((n for n in likely if matches(self._patterns[n], name, where=self._where, mode=self._mode)), None)
+
+
 class Shortlist:
     """Finds the few patterns that could match a name, since a config may have one for each module.
 

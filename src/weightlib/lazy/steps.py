@@ -18,12 +18,16 @@ Box: TypeAlias = tuple[range, ...]
 
 
 class Operand(NamedTuple):
+    """An input of a step, and how its tiles follow the step's."""
+
     value: Lazy
     #: Describes the value's last axes. An empty geometry hands all of it to every tile.
     geometry: Geometry = ()
 
 
 class Result(NamedTuple):
+    """An output of a step."""
+
     dtype: torch.dtype
     geometry: Geometry
 
@@ -35,6 +39,8 @@ class Step:
     Tiles are whole cells of every operand and result, so cuts of the results may fall anywhere. Operands
     arrive as contiguous tensors, which the function must not change. It is a module-level function or a
     `partial` of one, so that a plan pickles.
+
+    Public: `outputs`.
     """
 
     label: str
@@ -53,6 +59,7 @@ class Step:
     only_checks: bool = False
 
     def outputs(self) -> list[Lazy]:
+        """One for each of `results`."""
         return [
             Lazy.whole(Computed(self, n), self.batch + cell_shape(result.geometry, self.shape), result.dtype)
             for n, result in enumerate(self.results)

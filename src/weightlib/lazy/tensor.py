@@ -47,7 +47,10 @@ class Patch(NamedTuple):
 
 
 class Lazy(NamedTuple):
-    """A tensor that is only read, and converted to `dtype`, when an executor writes it somewhere."""
+    """A tensor that is only read, and converted to `dtype`, when an executor writes it somewhere.
+
+    Public: `shape`, `dtype`, `nbytes`, `narrow`.
+    """
 
     shape: Shape
     dtype: torch.dtype
@@ -90,6 +93,7 @@ class Lazy(NamedTuple):
 
     @property
     def nbytes(self) -> int:
+        """The size of its elements together."""
         return prod(self.shape) * self.dtype.itemsize
 
     def to(self, dtype: torch.dtype) -> "Lazy":
@@ -115,6 +119,7 @@ class Lazy(NamedTuple):
         return Lazy(_set(self.shape, axis, len(selection)), self.dtype, tuple(patches))
 
     def narrow(self, axis: int, start: int, stop: int) -> "Lazy":
+        """The elements from `start` to before `stop` along `axis`."""
         return self.take(axis, Selection.span(start, stop))
 
     def element(self, index: int) -> "Lazy":

@@ -18,7 +18,7 @@ from weightlib.models.conventions import UNMARKED_TRANSPOSED_EXPERTS
 _LARGEST_UPDATE = torch.finfo(torch.float32).max
 
 
-class Update:
+class BlockUpdate:
     """What an adapter holds for one block of a module. It may be passed to a step's function, and pickles with it.
 
     Public: `step`, `added`, `scale`, `rank`, `shape`, `stored_shape`, `operand`, `indices`, `require`.
@@ -196,7 +196,7 @@ def check_fits(origin: Origin, scale: float, *factors: torch.Tensor) -> None:
         )
 
 
-def update_of(target: Target, whole: Shape) -> Update:
+def update_of(target: Target, whole: Shape) -> BlockUpdate:
     """The target's factors, checked against a module of shape `whole`."""
     entry, shape = target.entry, target.entry_shape(whole)
     if not target.adapter.config.kind.has_pair:
@@ -223,21 +223,21 @@ def update_of(target: Target, whole: Shape) -> Update:
         a, b = b.transposed(), a.transposed()
     if is_stacked and (experts := target.stored.experts):
         a = a.narrow(0, experts.start, experts.stop)
-    return Update(target, shape, turned, (a, target.in_block(b)))
+    return BlockUpdate(target, shape, turned, (a, target.in_block(b)))
 
 
-def bias_update(target: Target, whole: Shape) -> Update:
+def bias_update(target: Target, whole: Shape) -> BlockUpdate:
     """For a bias of shape `whole`, which is seen as a matrix of one column."""
-    return Update(target, (*target.entry_shape(whole), 1), turned=False)
+    return BlockUpdate(target, (*target.entry_shape(whole), 1), turned=False)
 
 
-def _unpaired(target: Target, shape: Shape) -> Update:
+def _unpaired(target: Target, shape: Shape) -> BlockUpdate:
     if len(shape) != 2 + target.per_expert:
         raise AdapterError(
             f"{target.adapter.name} adapts {target.stored.label()}, of shape {list(shape)}, but its kind is only "
             "supported on matrices, not on convolutions or whole stacks of experts. Merge it with PEFT"
         )
-    return Update(target, shape, _is_turned(target, is_stacked=False, fits_turned=True, square=False))
+    return BlockUpdate(target, shape, _is_turned(target, is_stacked=False, fits_turned=True, square=False))
 
 
 def _is_turned(target: Target, is_stacked: bool, fits_turned: bool, square: bool) -> bool:

@@ -124,6 +124,6 @@ def _implementing(config: AdapterConfig) -> type[LoraWeight]:
     variants = [v for v in registered(LoraWeight) if config.peft_type.upper() in v.peft_types]
     if not variants:
         raise AdapterError(f"{config.where}: peft_type {config.peft_type!r} is not implemented. {remedy}")
-    unknown = config.special.keys() - {option for variant in variants for option in (*variant.options, *variant.other_options)}
+    unknown = set(config.special).difference(*({*v.options, *v.other_options} for v in variants))
     options = " with ".join(f"{key}={config.special[key]!r:.80}" for key in sorted(unknown or config.special))
     raise AdapterError(f"{config.where}: {options} may change the arithmetic, and is not implemented. {remedy}")

@@ -9,7 +9,7 @@ from weightlib.lazy.geometry import elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Lazy, Shape
 from weightlib.lora.adapter_config import AdapterConfig
-from weightlib.lora.factors import Update, accumulator, bias_update, check_fits, update_of
+from weightlib.lora.factors import BlockUpdate, accumulator, bias_update, check_fits, update_of
 from weightlib.lora.keys import B_BIAS, BASE, SAVED, TOKENS, A, B
 from weightlib.lora.open_adapter import AdapterVariant, OpenAdapter
 from weightlib.lora.replacements import HEAD, read_replaced, unpacked
@@ -46,11 +46,11 @@ class LoraWeight(AdapterVariant):
     def support(cls, quant: Any, info: Leaf) -> bool:
         return isinstance(quant, OpenAdapter) and implements(cls, quant.config)
 
-    def merge(self, update: Update, values: Lazy, original: Lazy) -> Lazy:
+    def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         """`values` with `update` applied, in at least float32. `original` is the same block before any update."""
         raise NotImplementedError
 
-    def merge_bias(self, update: Update, values: Lazy) -> Lazy:
+    def merge_bias(self, update: BlockUpdate, values: Lazy) -> Lazy:
         """For a kind that changes an adapted module's bias. `values` is that bias, as a matrix of one column."""
         return values
 

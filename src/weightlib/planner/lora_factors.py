@@ -7,7 +7,7 @@ from weightlib.errors import AdapterError
 from weightlib.lazy.geometry import IN, OUT
 from weightlib.lazy.steps import scaled
 from weightlib.lazy.tensor import Lazy, concat
-from weightlib.lora.factors import Update, update_of
+from weightlib.lora.factors import BlockUpdate, update_of
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.targets import Target
 from weightlib.lora.variant import bias_of, factor_targets
@@ -31,7 +31,7 @@ class PlannedFactors(NamedTuple):
 class _Pair(NamedTuple):
     """An update's share of A, B and perhaps B's bias, and the global ids of the experts that lead them."""
 
-    update: Update
+    update: BlockUpdate
     experts: range
     values: Sequence[Lazy]
 
@@ -81,7 +81,7 @@ def part_names(bound: Bound) -> list[str]:
     return names if len(set(names)) == len(names) else [module_of(stored.template) for stored in modules]
 
 
-def _cut(part: BoundModule, update: Update, rows: Selection, columns: Selection, drops_bias: bool) -> _Pair:
+def _cut(part: BoundModule, update: BlockUpdate, rows: Selection, columns: Selection, drops_bias: bool) -> _Pair:
     target = update.target
     if target.rows and target.rows.step > 1:
         rows = _among(rows, target.rows)
@@ -103,7 +103,7 @@ def _among(rows: Selection, span: range) -> Selection:
 
 def _outputs(
     bound: Bound, part: BoundModule, pairs: Sequence[_Pair], mesh: Mesh, is_fused: bool
-) -> Iterator[tuple[str, Update, Sequence[Lazy]]]:
+) -> Iterator[tuple[str, BlockUpdate, Sequence[Lazy]]]:
     """The modules that the pairs of one segment belong to, as the layout names them."""
     stored = part.stored
     module = module_of(bound.name if is_fused else stored.template)

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictBool
 
-from weightlib.checkpoint.patterns import Shortlist, matches
-from weightlib.errors import QuantError
-from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
-from weightlib.quant.common import GroupSize, Unused, by_name
+from weightlib import QuantError
+from weightlib.quant import Patterns, QuantFormat, QuantWeight, Settings, StoredModule
+from weightlib.quant.awq import Awq
+from weightlib.quant.common import GroupSize, Unused
 from weightlib.quant.gptq import gptq_format
-from weightlib.weights.quant import restore_format
 
+_EXTRA = "the auto-round quantization_config, under extra_config"
 _RELABEL = {"gptq": "packing_format to 'auto_round'", "gptq_v2": "packing_format to 'auto_round:auto_gptq'"}
 
 
@@ -30,19 +30,18 @@ class AutoRoundSettings(Settings):
     extra_config: dict[str, dict[str, Any]] | None = None
 
     def for_module(self, module: str) -> Self:
-        extra, origin = self.extra_config or {}, "the auto-round quantization_config, under extra_config"
-        keys, shortlist = self._keys
-        likely = (keys[number] for number in shortlist.for_name(module))
-        patterns = (key for key in likely if matches(key, module, where=origin, mode="search"))
-        key = module if module in extra else next(patterns, None)
-        if key is None:
-            return self
-        return self.parse({**dict(self), **extra[key], "extra_config": None}, f"{origin}.{key}")
+        extra, (keys, patterns) = self.extra_config or {}, self._keys
+        key = module
+        if key not in extra:
+            if (number := patterns.first(module)) is None:
+                return self
+            key = keys[number]
+        return self.parse({**dict(self), **extra[key], "extra_config": None}, f"{_EXTRA}.{key}")
 
     @cached_property
-    def _keys(self) -> tuple[list[str], Shortlist]:
+    def _keys(self) -> tuple[list[str], Patterns]:
         keys = list(self.extra_config or {})
-        return keys, Shortlist(keys)
+        return keys, Patterns(keys, _EXTRA, "search")
 
 
 class AutoRound(QuantWeight):
@@ -53,7 +52,7 @@ class AutoRound(QuantWeight):
     def format(self, stored: StoredModule) -> QuantFormat | None:
         if not (stored.has("qweight") or stored.has("qzeros")):
             return None
-        own: AutoRoundSettings = by_name(stored, self.settings.for_module)
+        own: AutoRoundSettings = stored.by_name(self.settings.for_module)
         if own.model_free and own.sym != self.settings.sym:
             # Such a module's zero points are packed by its own `sym`, but `packing_format` follows the model's.
             raise QuantError(
@@ -67,4 +66,4 @@ class AutoRound(QuantWeight):
             return gptq_format(params | own_params, stored.has("g_idx"), _RELABEL)
         if own.bits != 4:
             raise QuantError(f"{stored.label()} has {own.bits} bits in AWQ's layout, which holds 4: export it again")
-        return restore_format("awq", params | {"zero_point": not own.sym})
+        return Awq.restore("awq", params | {"zero_point": not own.sym})

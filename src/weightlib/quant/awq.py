@@ -1,21 +1,20 @@
 """AWQ in its gemm layout: four-bit fields packed along the output, in an interleaved order."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, cached_property
 from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from weightlib.checkpoint import Checkpoint
-from weightlib.checkpoint.patterns import matches
-from weightlib.errors import QuantError
-from weightlib.lazy.tensor import Shape
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
-from weightlib.quant.common import GroupSize, Parts, Unused, by_name
+from weightlib import Checkpoint, QuantError
+from weightlib.lazy import Shape
+from weightlib.quant import IN, OUT, Along, Component, Grid, Patterns, QuantFormat, QuantWeight, Settings, StoredModule
+from weightlib.quant.common import GroupSize, Parts, Unused
 
 #: Where each of a word's eight outputs begins.
 _SHIFTS = (0, 16, 4, 20, 8, 24, 12, 28)
+_DYNAMIC = "the awq quantization_config, under dynamic"
 _Gemm = Annotated[Literal["gemm"] | None, BeforeValidator(lambda v: v.lower() if isinstance(v, str) else v)]
 
 
@@ -30,13 +29,17 @@ class AwqSettings(Settings):
     rotation: Unused = None
 
     def require_no_override(self, module: str) -> None:
-        for pattern in self.dynamic or ():
-            origin = f"the awq quantization_config, under dynamic.{pattern}"
-            if not pattern.startswith("-:") and matches(pattern.removeprefix("+:"), module, where=origin, mode="match"):
-                raise QuantError(
-                    f"{origin}: only patterns that skip modules are implemented, not other settings for them. "
-                    "Export the model with the same settings for every module"
-                )
+        keys, patterns = self._overrides
+        if (number := patterns.first(module)) is not None:
+            raise QuantError(
+                f"{_DYNAMIC}.{keys[number]}: only patterns that skip modules are implemented, not other settings for "
+                "them. Export the model with the same settings for every module"
+            )
+
+    @cached_property
+    def _overrides(self) -> tuple[list[str], Patterns]:
+        keys = [key for key in self.dynamic or () if not key.startswith("-:")]
+        return keys, Patterns((key.removeprefix("+:") for key in keys), _DYNAMIC, "match")
 
 
 class Awq(QuantWeight):
@@ -53,7 +56,7 @@ class Awq(QuantWeight):
         if not (stored.has("qweight") or stored.has("qzeros")):
             return None
         if self.settings.dynamic:
-            by_name(stored, self.settings.require_no_override)
+            stored.by_name(self.settings.require_no_override)
         return self.restore("awq", self.settings.model_dump(include={"bits", "group_size", "zero_point"}))
 
     @classmethod

@@ -11,25 +11,21 @@ from math import gcd, prod
 from typing import Annotated, Any, Literal
 
 import torch
-from pydantic import Field
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 
-from weightlib.checkpoint import parse_json
-from weightlib.errors import QuantError
-from weightlib.lazy.steps import Box, Operand, Result, Step, check, reshape
-from weightlib.lazy.tensor import Lazy, Shape
-from weightlib.options import mesh_of
+from weightlib import QuantError
+from weightlib.lazy import Lazy, Operand, Result, Shape, Step, check, reshape
 from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import look_up, pairs
-from weightlib.quant.common import Parts, Size, dims, is_packed, is_padded, unpacks
+from weightlib.quant.common import Parts, Size, is_packed, is_padded, unpacks
 from weightlib.quant.scaled import matrix
 from weightlib.splits import Dim, Experts, Vocab
-from weightlib.weights.contents import ShapedFormat
-from weightlib.weights.stored import UnevenExperts
 
 _STATE = "weight.quant_state.bitsandbytes__"
 _ABSMAX, _MAP = "weight.absmax", "weight.quant_map"
 _NESTED = ("weight.nested_absmax", "weight.nested_quant_map")
 _LONGEST_STATE = 1 << 16
+_JSON_OBJECT = TypeAdapter(dict[str, Any], config=ConfigDict(defer_build=True))
 
 
 class BnbSettings(Settings):
@@ -95,8 +91,7 @@ class BitsAndBytes(QuantWeight):
         weight = stored.header()
         if stored.has("SCB") or (weight and weight.dtype == torch.int8 and not stored.has(_ABSMAX)):
             return _int8_format(has_order=stored.has("weight_format"))
-        if stored.experts is not None and len(stored.experts) > 1:
-            raise UnevenExperts  # Each has a state of its own.
+        stored.by_name(str)  # Each expert has a state of its own, so they are read one by one.
         name = next(
             filter(stored.has, (f"{_STATE}nf4", f"{_STATE}fp4")), f"{_STATE}{self.settings.bnb_4bit_quant_type}"
         )
@@ -105,7 +100,7 @@ class BitsAndBytes(QuantWeight):
             return _by_rows(stored, state, name)
         components = [Component(key, shape, [dtype]) for key, (shape, dtype) in state.tensors().items()]
         components.append(Component(name, stored.require(name).shape[-1:], [torch.uint8]))
-        return ShapedFormat("bitsandbytes", state.params, components, state.decode, shape=state.shape, any_device=True)
+        return QuantFormat("bitsandbytes", state.params, components, state.decode, shape=state.shape, any_device=True)
 
     @classmethod
     def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:
@@ -147,7 +142,10 @@ def _read_state(stored: StoredModule, name: str) -> State:
     label, value = stored.label(name), stored.require(name)
     if value.dtype != torch.uint8 or value.nbytes > _LONGEST_STATE:
         raise QuantError(f"{label} is not a short JSON text: export the model again")
-    state = State.parse(parse_json(stored.read_now(name), label, QuantError), label)
+    try:
+        state = State.parse(_JSON_OBJECT.validate_json(stored.read_now(name)), label)
+    except ValidationError:
+        raise QuantError(f"{label} is not valid JSON, or holds no object: export the model again") from None
     if bool(state.nested_blocksize) != (state.nested_offset is not None):
         raise QuantError(f"{label} has only one of nested_blocksize and nested_offset: export the model again")
     batch = (1,) * stored.is_stack
@@ -165,12 +163,12 @@ def _goes_by_rows(stored: StoredModule, state: State, is_joined: bool) -> bool:
     """Otherwise it stays as it is stored, which only suits a module that is kept whole or decoded whole."""
     if unpacks(stored):
         return state.shape[IN] % 2 == 0
-    mesh, fuses = mesh_of(stored.options), stored.options.layout == "fused"
+    mesh, fuses = stored.mesh, stored.options.layout == "fused"
     if not fuses and all(part.size == 1 for kind, part in mesh.parts.items() if kind.endswith("tp")):
         return False
     if fuses and (is_joined or stored.is_stack or not all(isinstance(axis, Dim) for axis in stored.axes or ())):
         return True
-    own = [dim for dim in dims(stored) if not isinstance(dim, Experts)]
+    own = [dim for dim in stored.dims if not isinstance(dim, Experts)]
     if is_padded(stored) or any(mesh.part(dim).size > 1 or (fuses and isinstance(dim, Vocab)) for dim in own):
         return True
     # So that a kernel finds one layout in all declared modules that allow it.
@@ -192,7 +190,7 @@ def _by_rows(stored: StoredModule, state: State, name: str) -> QuantFormat:
         Component(_MAP, (16,)),
         Component(name, (), derive=state.rewritten, source=lambda _: None),
     ]
-    return ShapedFormat("bitsandbytes", flat.params, components, flat.decode, shape=state.shape, any_device=True)
+    return QuantFormat("bitsandbytes", flat.params, components, flat.decode, shape=state.shape, any_device=True)
 
 
 def _row_scales(stored: StoredModule, state: State, width: int) -> Lazy:
@@ -212,7 +210,9 @@ def _row_scales(stored: StoredModule, state: State, width: int) -> Lazy:
     ).outputs()[0]
 
 
-def _expand_scales(state: State, width: int, box: Box, codes: torch.Tensor, *nested: torch.Tensor) -> torch.Tensor:
+def _expand_scales(
+    state: State, width: int, box: tuple[range, ...], codes: torch.Tensor, *nested: torch.Tensor
+) -> torch.Tensor:
     columns = state.shape[IN]
     down = torch.arange(box[OUT].start * columns, box[OUT].stop * columns, columns, device=codes.device)
     across = torch.arange(box[IN].start, box[IN].stop, width, device=codes.device)

@@ -1,24 +1,17 @@
 """What several formats need when they look at a stored module."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import torch
 from pydantic import AfterValidator, Field, StrictInt
 
-from weightlib.errors import QuantError
-from weightlib.lazy.flags import holds
-from weightlib.lazy.geometry import IN, Along, elementwise
-from weightlib.lazy.steps import Box, Operand, Result, Step
-from weightlib.lazy.tensor import Lazy
-from weightlib.splits import Dim, Even
-from weightlib.splits.fused import segments
-from weightlib.weights.contents import FLOATS, Component, is_ordinary_float
-from weightlib.weights.names import module_of
-from weightlib.weights.stored import StoredModule, UnevenExperts
+from weightlib import QuantError
+from weightlib.lazy import Lazy, Operand, Result, Step, holds
+from weightlib.quant import FLOATS, IN, Along, Component, StoredModule
+from weightlib.splits import Even
 
-Found = TypeVar("Found")
 Parts = Mapping[str, torch.Tensor]
 
 
@@ -42,7 +35,7 @@ Unused = Annotated[Any, AfterValidator(_unused)]
 def is_packed(stored: StoredModule, *companions: str) -> bool:
     """Any one sign is enough, so that a module that has lost a tensor is reported rather than read as plain."""
     weight = stored.header()
-    narrow = weight is not None and weight.dtype.itemsize == 1 and not is_ordinary_float(weight.dtype)
+    narrow = weight is not None and weight.dtype.itemsize == 1 and weight.dtype not in FLOATS
     return narrow or any(map(stored.has, companions))
 
 
@@ -51,14 +44,8 @@ def unpacks(stored: StoredModule) -> bool:
     return bool(stored.options.dequantize or stored.options.quantize)
 
 
-def dims(stored: StoredModule) -> list[Dim]:
-    """The module's own dimensions. A load's options bear on it only through these."""
-    axes = stored.axes or ()
-    return [dim for axis in axes for dim in ([axis] if isinstance(axis, Dim) else (s.dim for s in segments(axis)))]
-
-
 def is_padded(stored: StoredModule) -> bool:
-    return stored.options.pad and any(isinstance(dim, Even) and dim.paddable for dim in dims(stored))
+    return stored.options.pad and any(isinstance(dim, Even) and dim.paddable for dim in stored.dims)
 
 
 def refuse_padding(stored: StoredModule) -> None:
@@ -68,15 +55,6 @@ def refuse_padding(stored: StoredModule) -> None:
             f"{stored.label()} cannot be padded: its rows share scales, and zero bits do not stand for zero "
             "in its format. Leave pad off, or pass dequantize=True"
         )
-
-
-def by_name(stored: StoredModule, look_up: Callable[[str], Found]) -> Found:
-    """What `look_up` says of the module's name. Experts for which it differs are read one by one."""
-    names = [stored.label()] if stored.experts is None else stored.own_names()
-    first, *others = (look_up(module_of(name)) for name in names)
-    if any(other != first for other in others):
-        raise UnevenExperts
-    return first
 
 
 def scalars(stored: StoredModule, required: Iterable[str], optional: Iterable[str] = ()) -> list[Component]:
@@ -93,7 +71,7 @@ def group_index(name: str, group_size: int) -> Component:
         if value.dtype not in (torch.int32, torch.int64) or len(value.shape) != 1 + stored.is_stack:
             raise QuantError(f"{label} is not a vector of integers: export the model again")
         verify = partial(_in_range, label, -(-value.shape[-1] // group_size))
-        along = elementwise(1)
+        along = (Along(IN),)
         operands, results = [Operand(value, along)], [Result(value.dtype, along)]
         shape, batch = value.shape[-1:], value.shape[:-1]
         step = Step(f"check {name}", shape, operands, results, verify, batch=batch, any_device=True, only_checks=True)
@@ -102,7 +80,7 @@ def group_index(name: str, group_size: int) -> Component:
     return Component(name, (Along(IN),), source=checked)
 
 
-def _in_range(label: str, groups: int, _: Box, index: torch.Tensor) -> torch.Tensor:
+def _in_range(label: str, groups: int, _: tuple[range, ...], index: torch.Tensor) -> torch.Tensor:
     # On a device the verdict comes later, and by then a bad index would have brought down the whole context.
     safe = index.clamp(0, groups - 1)
     if not holds((safe == index).all()):

@@ -7,12 +7,10 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import AfterValidator, StrictBool
 
-from weightlib.checkpoint.patterns import Shortlist, matches
-from weightlib.errors import QuantError
-from weightlib.quant import QuantFormat, QuantWeight, Settings, StoredModule
-from weightlib.quant.common import by_name, is_packed, refuse_padding, scalars
+from weightlib import QuantError
+from weightlib.quant import FLOATS, Patterns, QuantFormat, QuantWeight, Settings, StoredModule
+from weightlib.quant.common import is_packed, refuse_padding, scalars
 from weightlib.quant.scheme import Scheme
-from weightlib.weights.contents import is_ordinary_float
 
 _ORIGIN = "the compressed-tensors quantization_config"
 _Format = Literal[
@@ -73,17 +71,18 @@ class CompressedSettings(Settings):
 
     def group_of(self, module: str) -> Group | None:
         """As in compressed-tensors: an exact name beats a pattern, which beats a class name."""
-        groups, patterns, shortlist = self._targets
-        likely = (patterns[number] for number in shortlist.for_name(module))
-        matching = (p for p in likely if matches(p[3:], module, where=_ORIGIN, mode="match"))
+        groups, targets, patterns = self._targets
+        if module in groups:
+            return groups[module]
         class_name = "Embedding" if "embed" in module.rpartition(".")[2] else "Linear"
-        return groups.get(module) or groups.get(next(matching, class_name))
+        number = patterns.first(module)
+        return groups.get(class_name if number is None else targets[number])
 
     @cached_property
-    def _targets(self) -> tuple[dict[str, Group], list[str], Shortlist]:
+    def _targets(self) -> tuple[dict[str, Group], list[str], Patterns]:
         groups = {target: group for group in (self.config_groups or {}).values() for target in group.targets}
         patterns = sorted(target for target in groups if target.startswith("re:"))
-        return groups, patterns, Shortlist(pattern[3:] for pattern in patterns)
+        return groups, patterns, Patterns((pattern[3:] for pattern in patterns), _ORIGIN, "match")
 
 
 class CompressedTensors(QuantWeight):
@@ -100,14 +99,14 @@ class CompressedTensors(QuantWeight):
         if not is_packed(stored, "weight_packed", "weight_scale"):
             return None
         weight = stored.header()
-        if weight and is_ordinary_float(weight.dtype):
+        if weight and weight.dtype in FLOATS:
             raise QuantError(
                 f"{stored.label()} is stored as {weight.dtype} beside a weight_scale, so it was not compressed, "
                 "or has been cast since. Save the model with save_compressed=True"
             )
         groups = [group for group in (self.settings.config_groups or {}).values() if group.weights is not None]
         # Targets name the modules of a running model, which a checkpoint may spell otherwise.
-        group: Group | None = groups[0] if len(groups) == 1 else by_name(stored, self.settings.group_of)
+        group: Group | None = groups[0] if len(groups) == 1 else stored.by_name(self.settings.group_of)
         if group is None or group.weights is None:
             raise QuantError(
                 f"{stored.label()} is stored quantized, but no config group of {_ORIGIN} targets its weights: "

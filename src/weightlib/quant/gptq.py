@@ -7,15 +7,25 @@ from typing import Any, Literal, Self
 import torch
 from pydantic import StrictBool, model_validator
 
-from weightlib.checkpoint import Checkpoint
-from weightlib.checkpoint.patterns import Shortlist, matches
-from weightlib.errors import CheckpointError
-from weightlib.lazy.steps import check
-from weightlib.lazy.tensor import Lazy, Shape
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule, unpack
+from weightlib import Checkpoint, CheckpointError
+from weightlib.lazy import Lazy, Shape, check
+from weightlib.quant import (
+    IN,
+    OUT,
+    Along,
+    Component,
+    Grid,
+    Patterns,
+    QuantFormat,
+    QuantWeight,
+    Settings,
+    StoredModule,
+    unpack,
+)
 from weightlib.quant.codes import in_words
-from weightlib.quant.common import GroupSize, Parts, Unused, by_name, group_index, scale_by_index
+from weightlib.quant.common import GroupSize, Parts, Unused, group_index, scale_by_index
 
+_DYNAMIC = "the gptq quantization_config, under dynamic"
 _VERSION_KEYS = {"checkpoint_format", "format"}
 _RELABEL = {
     "gptq": "checkpoint_format (and format, if it is there) to 'gptq_v2'",
@@ -44,17 +54,16 @@ class GptqSettings(Settings):
         return self
 
     def for_module(self, module: str) -> Self:
-        rules, shortlist = self._rules
-        for pattern, changes in (rules[number] for number in shortlist.for_name(module)):
-            origin = f"the gptq quantization_config, under dynamic.{pattern}"
-            if matches(_unsigned(pattern), module, where=origin, mode="match"):
-                return self.parse({**dict(self), **(changes or {}), "dynamic": None}, origin)
-        return self
+        rules, patterns = self._rules
+        if (number := patterns.first(module)) is None:
+            return self
+        pattern, changes = rules[number]
+        return self.parse({**dict(self), **(changes or {}), "dynamic": None}, f"{_DYNAMIC}.{pattern}")
 
     @cached_property
-    def _rules(self) -> tuple[list[tuple[str, Any]], Shortlist]:
+    def _rules(self) -> tuple[list[tuple[str, Any]], Patterns]:
         rules = self.dynamic or {}
-        return list(rules.items()), Shortlist(map(_unsigned, rules))
+        return list(rules.items()), Patterns(map(_unsigned, rules), _DYNAMIC, "match")
 
 
 def _unsigned(pattern: str) -> str:
@@ -85,7 +94,7 @@ class Gptq(QuantWeight):
         if not (stored.has("qweight") or stored.has("qzeros")):
             return None
         stored.allow_zeros("bias")  # AutoGPTQ saved one for every linear.
-        own: GptqSettings = by_name(stored, self.settings.for_module) if self.settings.dynamic else self.settings
+        own: GptqSettings = stored.by_name(self.settings.for_module) if self.settings.dynamic else self.settings
         scattered = bool(own.desc_act) and own.group_size > 0
         params = {"bits": own.bits, "group_size": own.group_size, "sym": own.sym, "desc_act": scattered}
         version = own.checkpoint_format or own.format or "gptq"

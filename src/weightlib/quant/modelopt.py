@@ -6,13 +6,11 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import BeforeValidator
 
-from weightlib.checkpoint import Checkpoint
-from weightlib.errors import QuantError
-from weightlib.quant import IN, OUT, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
+from weightlib import Checkpoint, QuantError
+from weightlib.quant import FLOATS, IN, OUT, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import EXPONENTS
-from weightlib.quant.common import Size, Unused, by_name, is_packed, scalars
+from weightlib.quant.common import Size, Unused, is_packed, scalars
 from weightlib.quant.scaled import MX_GRID, fp4_matrix, matrix, scale_name, scaled_format
-from weightlib.weights.contents import FLOATS
 
 _ORIGIN = "the modelopt quantization_config"
 _MIXED = "MIXED_PRECISION"
@@ -81,7 +79,7 @@ class ModelOpt(QuantWeight):
 
 
 def modelopt_format(stored: StoredModule, settings: ModelOptSettings) -> QuantFormat:
-    algorithm, group = by_name(stored, settings.for_module)
+    algorithm, group = stored.by_name(settings.for_module)
     if algorithm is None:
         raise QuantError(
             f"{stored.label()} is quantized, but the config gives it no quant_algo: "

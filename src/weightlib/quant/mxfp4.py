@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from weightlib.lazy.tensor import Shape
+from weightlib.lazy import Shape
 from weightlib.quant import IN, OUT, Along, Component, QuantFormat, QuantWeight, StoredModule
 from weightlib.quant.codes import EXPONENTS, widen_fp4, widen_scales
 from weightlib.quant.common import Parts

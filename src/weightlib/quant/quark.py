@@ -8,12 +8,11 @@ from typing import Annotated, Any, Literal, Self
 import torch
 from pydantic import AfterValidator, BeforeValidator, StrictBool, model_validator
 
-from weightlib.errors import QuantError
-from weightlib.quant import Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
+from weightlib import QuantError
+from weightlib.quant import FLOATS, Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import FP8
-from weightlib.quant.common import Size, Unused, by_name, is_packed, refuse_padding, scalars
+from weightlib.quant.common import Size, Unused, is_packed, refuse_padding, scalars
 from weightlib.quant.scaled import ANY_SCALE, FP4_PAIRS, fp4_matrix, matrix, scale_name, scaled_format
-from weightlib.weights.contents import FLOATS
 
 _ORIGIN = "the quark quantization_config"
 _GLOBAL = "global_quant_config"
@@ -112,7 +111,7 @@ class Quark(QuantWeight):
             raise QuantError(f"{stored.label()} has an input_rotation: export the model without online rotations")
         if not is_packed(stored, "weight_scale", "weight_scale_inv"):
             return None
-        layer: LayerSpec = by_name(stored, self.settings.for_module)
+        layer: LayerSpec = stored.by_name(self.settings.for_module)
         spec, inputs = layer.weight[0], layer.input_tensors
         block = spec.block_size if spec.qscheme == "per_block" else None
         params = {

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from weightlib.lazy.tensor import Shape
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, StoredModule
+from weightlib.lazy import Shape
+from weightlib.quant import FLOATS, IN, OUT, Along, Component, Grid, QuantFormat, StoredModule
 from weightlib.quant.codes import EXPONENTS, widen, widen_fp4, widen_scales
 from weightlib.quant.common import Parts
-from weightlib.weights.contents import FLOATS
 
 #: The dtypes in which a byte holds two E2M1 values.
 FP4_PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)

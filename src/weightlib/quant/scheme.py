@@ -7,11 +7,10 @@ from typing import Annotated, Literal, Self
 import torch
 from pydantic import BeforeValidator, StrictBool, model_validator
 
-from weightlib.lazy.tensor import Shape
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, Settings, unpack
+from weightlib.lazy import Shape
+from weightlib.quant import FLOATS, IN, OUT, Along, Component, Grid, QuantFormat, Settings, unpack
 from weightlib.quant.codes import EXPONENTS, FP8, in_words, widen, widen_fp4, widen_scales
 from weightlib.quant.common import GroupSize, Parts, Size, group_index, scale_by_index
-from weightlib.weights.contents import FLOATS
 
 _Block = Annotated[tuple[Size, Size], BeforeValidator(lambda v: [*map(int, v.split("x"))] if isinstance(v, str) else v)]
 

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from weightlib.errors import QuantError
-from weightlib.lazy.tensor import Shape
-from weightlib.quant import IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, StoredModule, unpack
+from weightlib import QuantError
+from weightlib.lazy import Shape
+from weightlib.quant import FLOATS, IN, OUT, Along, Component, Grid, QuantFormat, QuantWeight, StoredModule, unpack
 from weightlib.quant.codes import FP8
 from weightlib.quant.common import Parts, refuse_padding, scalars
 from weightlib.quant.scaled import matrix, scaled_format
-from weightlib.weights.contents import FLOATS
 
 _DATA, _SCALE, _ZERO = "_weight_qdata", "_weight_scale", "_weight_zero_point"
 _INPUTS = ("_weight_act_quant_scale", "_weight_act_quant_zero_point")

@@ -24,8 +24,6 @@ class Component:
     """One tensor of a quantized module. Its geometry decides how it is cut, and how segments fuse:
 
     joined if it follows `OUT`, one value per segment if it is a scalar, and otherwise required to be equal.
-
-    Private: `source`, `check`.
     """
 
     name: str
@@ -63,16 +61,11 @@ class QuantFormat:
     keeps_axis_order: bool = False
     #: A load may call `decode` with tensors on its device. Otherwise it passes CPU tensors.
     any_device: bool = field(default=False, compare=False)
+    #: The module's [out, in], for a format whose packed weight does not show it.
+    shape: Shape | None = field(default=None, compare=False)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
-
-
-@dataclass(frozen=True)
-class ShapedFormat(QuantFormat):
-    """A format that states the module's [out, in], which its packed weight does not show."""
-
-    shape: Shape = field(compare=False, kw_only=True)
 
 
 class Plain(NamedTuple):

@@ -9,7 +9,7 @@ from weightlib.errors import CheckpointError, Problems, QuantError
 from weightlib.lazy.geometry import Along, cell_shape, following
 from weightlib.lazy.steps import check, reshape
 from weightlib.lazy.tensor import Lazy, Shape, stack
-from weightlib.weights.contents import Component, Packed, QuantFormat, ShapedFormat
+from weightlib.weights.contents import Component, Packed, QuantFormat
 from weightlib.weights.stored import StoredModule, matches
 
 
@@ -26,8 +26,7 @@ def read_packed(stored: StoredModule, found: QuantFormat) -> Packed:
             if value is not None and len(component.geometry) == len(value.shape) - stored.is_stack == 2:
                 raw[component.name] = value.transposed()
 
-    stated = found.shape if isinstance(found, ShapedFormat) else None
-    shape = _logical_shape(stored, found.components[0], raw[found.components[0].name], stated)
+    shape = _logical_shape(stored, found.components[0], raw[found.components[0].name], found.shape)
     batch = shape[:-2]
     tensors: dict[str, Lazy] = {}
     stored_shapes: dict[str, Shape] = {}

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.errors import ConfigError, DeclarationError, QuantError, did_you_mean
 from weightlib.registry import registered
-from weightlib.weights.contents import FLOATS, Packed, Plain, QuantFormat, ShapedFormat, is_ordinary_float
+from weightlib.weights.contents import FLOATS, Packed, Plain, QuantFormat, is_ordinary_float
 from weightlib.weights.mlx import is_mlx, mlx_refusal
 from weightlib.weights.module import Leaf, Selector, Variant
 from weightlib.weights.packed import read_packed
@@ -188,7 +188,6 @@ def _by_name_and_params(found: QuantFormat) -> tuple[Any, ...]:
 
 # A plugin's `decode` may be a closure, so a format is pickled as pre-sharded files keep it.
 copyreg.pickle(QuantFormat, _by_name_and_params)
-copyreg.pickle(ShapedFormat, _by_name_and_params)
 
 
 def is_quantized(weight: Leaf) -> bool:

@@ -1,8 +1,9 @@
 """A declared tensor as one checkpoint holds it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 import torch
 
@@ -13,12 +14,14 @@ from weightlib.lazy.geometry import elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.storage import Pieces
 from weightlib.lazy.tensor import Lazy, Shape, concat
-from weightlib.options import LoadConfig
+from weightlib.options import LoadConfig, mesh_of
 from weightlib.runtime.executor import stored_bytes
-from weightlib.splits import Dim, Experts, Heads
-from weightlib.splits.fused import Axis, Reordered
+from weightlib.splits import Dim, Experts, Heads, Mesh
+from weightlib.splits.fused import Axis, Reordered, segments
 from weightlib.weights.declaration import CkptWeightInfo
-from weightlib.weights.names import EXPERT, Names
+from weightlib.weights.names import EXPERT, Names, module_of
+
+Found = TypeVar("Found")
 
 
 class UnevenExperts(Exception):
@@ -31,7 +34,8 @@ class StoredModule:
 
     Experts that are stored one by one appear as a stack, so variants need not tell the two apart.
 
-    Public: `has`, `header`, `label`.
+    Public: `has`, `header`, `label`, `require`, `read_now`, `allow_zeros`, `by_name`, `options`, `info`, `axes`,
+    `dims`, `mesh`, `is_stack`, `experts`.
     """
 
     names: Names
@@ -61,6 +65,25 @@ class StoredModule:
     def is_stack(self) -> bool:
         """Whether there is a leading expert axis."""
         return self.experts is not None or bool(self.axes and isinstance(self.axes[0], Experts))
+
+    @property
+    def dims(self) -> list[Dim]:
+        """The dimensions on its axes. A load's options bear on it only through these."""
+        axes = self.axes or ()
+        return [dim for axis in axes for dim in ([axis] if isinstance(axis, Dim) else (s.dim for s in segments(axis)))]
+
+    @property
+    def mesh(self) -> Mesh:
+        """The rank's place in the load."""
+        return mesh_of(self.options)
+
+    def by_name(self, look_up: Callable[[str], Found]) -> Found:
+        """What `look_up` says of the module's name. Experts for which it differs are asked about again, one by one."""
+        names = [self.label()] if self.experts is None else self.own_names()
+        first, *others = (look_up(module_of(name)) for name in names)
+        if any(other != first for other in others):
+            raise UnevenExperts
+        return first
 
     def own_names(self, component: str = "weight") -> list[str]:
         """The component's name, or its name for each expert, whether or not it is stored."""
