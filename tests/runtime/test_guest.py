@@ -61,9 +61,10 @@ def test_large_tensors_do_not_use_up_mappings():
 
 
 _MERGE_THEN_ALLOCATE = """
-import ctypes, torch, weightlib as wl
-factors = {"a.lora_A.weight": torch.ones(4, 512), "a.lora_B.weight": torch.ones(512, 4)}
-base = {"a.weight": torch.ones(512, 512, dtype=torch.bfloat16)}
+import ctypes, sys, torch, weightlib as wl
+n = int(sys.argv[1])
+factors = {"a.lora_A.weight": torch.ones(4, n), "a.lora_B.weight": torch.ones(n, 4)}
+base = {"a.weight": torch.ones(n, n, dtype=torch.bfloat16)}
 wl.load(base, lora=wl.Adapter(factors, config={"r": 4, "lora_alpha": 4}))
 malloc = ctypes.CDLL(None).malloc
 malloc.restype = ctypes.c_size_t
@@ -72,9 +73,10 @@ print([ctypes.c_size_t.from_address(malloc(4 << 20) - 8).value & 2 for _ in rang
 
 
 @pytest.mark.skipif("CS_GNU_LIBC_VERSION" not in getattr(os, "confstr_names", ()), reason="is about glibc")
-def test_the_hosts_large_blocks_are_still_mapped_after_a_merge():
+@pytest.mark.parametrize("width", ["96", "512"])
+def test_the_hosts_large_blocks_are_still_mapped_after_a_merge(width):
     """Bit 1 of a block's size says that it has a mapping of its own, which freeing it returns."""
-    assert subprocess.check_output([sys.executable, "-c", _MERGE_THEN_ALLOCATE]).strip() == b"2"
+    assert subprocess.check_output([sys.executable, "-c", _MERGE_THEN_ALLOCATE, width]).strip() == b"2"
 
 
 @pytest.mark.parametrize("allowed", [0, 1])

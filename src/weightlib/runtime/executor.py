@@ -115,7 +115,7 @@ def _run_on_cpu(tasks: Sequence[Task], reader: Reader, transfer: Transfer, bar: 
             bar(task.nbytes)
 
     small, ordinary, large_scratch = _by_size(tasks, reader)
-    most = max((task.scratch_bytes for task in ordinary), default=0)
+    most = max((task.scratch_bytes for task in (*small, *ordinary)), default=0)
     run_in_threads(work, ordinary, reader.threads, for_one=small, scratch=most)
     if large_scratch:
         needs = sorted(task.scratch_bytes for task in large_scratch)

@@ -13,6 +13,8 @@ from functools import cache
 
 #: Just under the size from which glibc maps a block.
 _BLOCK = 120 << 10
+#: On Intel's CPUs, MKL takes over 4 MiB in each thread for even the smallest product.
+_BLAS_BUFFER = 6 << 20
 #: A thread's heap comes in parts of 64 MiB.
 _LARGEST_GAP = 48 << 20
 
@@ -20,11 +22,11 @@ _LARGEST_GAP = 48 << 20
 @contextlib.contextmanager
 def room_for_temporaries(nbytes: int) -> Iterator[None]:
     libc = _glibc()
-    if libc is None or nbytes <= _BLOCK:
+    if libc is None or not nbytes:
         yield
         return
     # Thrice the need, since blocks of several sizes fragment it. Only the pages that get used take memory.
-    count = min(3 * nbytes, _LARGEST_GAP) // _BLOCK + 1
+    count = min(3 * nbytes + _BLAS_BUFFER, _LARGEST_GAP) // _BLOCK + 1
     *gap, fence = sorted(libc.malloc(_BLOCK) for _ in range(count))
     for block in gap:
         libc.free(block)
