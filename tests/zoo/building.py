@@ -6,6 +6,7 @@ import json
 import os
 import re
 import tempfile
+from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -21,6 +22,8 @@ from tests.zoo.shrinking import WAYS, shrink
 
 CACHE = Path(os.environ.get("WEIGHTLIB_ZOO", Path(__file__).parents[2] / ".zoo_cache"))
 _MOST_PARAMETERS = 5_500_000
+#: These make another kind of model.
+_NOT_SWITCHED = ("add_cross_attention", "is_decoder", "is_encoder_decoder")
 
 
 class NoReference(Exception):
@@ -28,8 +31,11 @@ class NoReference(Exception):
 
 
 class TinyModel:
-    def __init__(self, name):
-        self.name, self.auto_class = name, auto_class(name)
+    """`name` is a model type, or a type and a task such as "bert:MaskedLM". `changes` go into the text config."""
+
+    def __init__(self, name, **changes):
+        self.name, self.changes, self.auto_class = name, changes, auto_class(name)
+        self.model_type = name.partition(":")[0]
 
     @cached_property
     def folder(self):
@@ -55,11 +61,28 @@ class TinyModel:
 
     def pretrained(self, tensors=None):
         """What transformers loads from the folder, or from other values for its tensors."""
+        torch.manual_seed(0)  # For any weight that a type does not save.
         if tensors is None:
             return self.auto_class.from_pretrained(self.folder, dtype=torch.float32)
         config = AutoConfig.from_pretrained(self.folder)
         copies = {name: tensor.clone() for name, tensor in tensors.items()}
         return self._model_class.from_pretrained(None, config=config, state_dict=copies, dtype=torch.float32)
+
+    def switched(self):
+        """This model with each switch of its text config flipped, where that changes what weights it has."""
+        for key, value in (self.config.get("text_config") or self.config).items():
+            if isinstance(value, bool) and key not in _NOT_SWITCHED:
+                other = TinyModel(self.name, **{key: not value})
+                if other._shapes not in (None, self._shapes):
+                    yield other
+
+    @cached_property
+    def _shapes(self):
+        for way in WAYS:
+            with suppress(Exception), torch.device("meta"):
+                model = self.auto_class.from_config(CONFIG_MAPPING[self.model_type](**self._settings(way)))
+                return {name: parameter.shape for name, parameter in model.named_parameters()}
+        return None
 
     @cached_property
     def _model_class(self):
@@ -67,8 +90,8 @@ class TinyModel:
             return type(self.untrained())
 
     def _settings(self, way):
-        settings = shrink(CONFIG_MAPPING[self.name]().to_dict(), way)
-        for path, value in OVERRIDES.get(self.name, {}).items():
+        settings = shrink(CONFIG_MAPPING[self.model_type]().to_dict(), way)
+        for path, value in OVERRIDES.get(self.model_type, {}).items():
             *parents, key = path.split(".")
             section = settings
             for parent in parents:
@@ -76,13 +99,14 @@ class TinyModel:
             section[key] = copy.deepcopy(value)
         if "is_decoder" in settings and self.name in CAUSAL and self.name not in MULTIMODAL:
             settings["is_decoder"] = True
+        (settings.get("text_config") or settings).update(self.changes)
         return {key: value for key, value in settings.items() if key not in ("model_type", "transformers_version")}
 
     def _build(self, folder):
         errors = []
         for way in WAYS:
             try:
-                return self._random(CONFIG_MAPPING[self.name](**self._settings(way))).save_pretrained(folder)
+                return self._random(CONFIG_MAPPING[self.model_type](**self._settings(way))).save_pretrained(folder)
             except Exception as error:
                 errors.append(error)
         raise ExceptionGroup(f"no tiny {self.name} can be built: add to its OVERRIDES", errors)

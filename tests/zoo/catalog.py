@@ -17,6 +17,15 @@ NOT_BUILT = words("""
 """)
 TYPES = sorted({*CAUSAL, *MULTIMODAL} - {*NOT_BUILT})
 
+#: Encoders and encoder-decoder models, each with a task. They are not in the counts.
+OTHERS = words("""
+    bart:Seq2SeqLM bart:SequenceClassification bert:base bert:PreTraining bert:SequenceClassification
+    deberta-v2:SequenceClassification distilbert:MaskedLM distilbert:QuestionAnswering electra:PreTraining
+    gte:SequenceClassification m2m_100:Seq2SeqLM marian:Seq2SeqLM mbart:Seq2SeqLM modernbert:MaskedLM
+    modernbert:SequenceClassification mpnet:base mt5:Seq2SeqLM nomic_bert:base t5:Seq2SeqLM t5:TextEncoding
+    umt5:Seq2SeqLM whisper:SpeechSeq2Seq xlm-roberta:SequenceClassification xlm-roberta:TokenClassification
+""")
+
 #: Those that vLLM serves.
 IN_VLLM = words("""
     afmoe apertus arcee aria axk1 beam blip-2 bloom cohere cohere2 cohere2_moe cohere2_vision cohere_compass
@@ -47,4 +56,7 @@ STRICT = words("""
 
 def auto_class(name):
     """A type that has towers is built with them."""
+    if ":" in name:
+        task = name.partition(":")[2]
+        return getattr(modeling_auto, "AutoModel" if task == "base" else f"AutoModelFor{task}")
     return modeling_auto.AutoModelForImageTextToText if name in MULTIMODAL else modeling_auto.AutoModelForCausalLM

@@ -26,10 +26,25 @@ def assert_loads_whole(model):
         assert_same(wl.load(wl.open_checkpoint(tensors, config=model.config)), tensors)
 
 
+def assert_cut_when_switched(model):
+    """Too slow for the table. Run it on a new family, with `--check switches`."""
+    for other in model.switched():
+        try:
+            assert_cut(other)
+        except Exception as error:
+            error.add_note(f"with {other.changes}")
+            raise
+
+
 def assert_fills_module(model):
     module = model.untrained()
     wl.load_into(module, model.folder)
-    assert_same(module.state_dict(), model.pretrained().state_dict())
+    try:
+        assert_same(module.state_dict(), model.pretrained().state_dict())
+    except AssertionError:
+        if missing := model.auto_class.from_pretrained(model.folder, output_loading_info=True)[1]["missing_keys"]:
+            raise NoReference(f"from_pretrained leaves {min(missing)} random") from None
+        raise
 
 
 def assert_merges_lora(model):
@@ -37,7 +52,13 @@ def assert_merges_lora(model):
     assert_close(wl.load(model.folder, lora=adapter), merged)
 
 
-CHECKS = {"whole": assert_loads_whole, "cut": assert_cut, "load_into": assert_fills_module, "lora": assert_merges_lora}
+CHECKS = {
+    "whole": assert_loads_whole,
+    "cut": assert_cut,
+    "switches": assert_cut_when_switched,
+    "load_into": assert_fills_module,
+    "lora": assert_merges_lora,
+}
 
 
 class Verdict(NamedTuple):
@@ -56,9 +77,13 @@ def judge(name, checks):
                 CHECKS[check](model)
             verdicts[check] = Verdict(YES)
         except wl.WeightlibError as error:
-            verdicts[check] = Verdict(REFUSED, str(error))
+            verdicts[check] = Verdict(REFUSED, _reason(error))
         except NoReference as error:
-            verdicts[check] = Verdict(NO_REFERENCE, str(error))
+            verdicts[check] = Verdict(NO_REFERENCE, _reason(error))
         except Exception as error:
-            verdicts[check] = Verdict(WRONG, repr(error))
+            verdicts[check] = Verdict(WRONG, _reason(error))
     return verdicts
+
+
+def _reason(error):
+    return " ".join([*getattr(error, "__notes__", ()), f"{type(error).__name__}: {error}"])

@@ -4,11 +4,12 @@ import re
 from importlib.metadata import version
 from pathlib import Path
 
-from tests.zoo.catalog import IN_VLLM, NOT_BUILT, TYPES
-from tests.zoo.checks import CHECKS, NO_REFERENCE, YES
+from tests.zoo.catalog import IN_VLLM, NOT_BUILT, OTHERS, TYPES
+from tests.zoo.checks import NO_REFERENCE, YES
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 README = Path(__file__).parents[2] / "README.md"
+COLUMNS = ("whole", "cut", "load_into", "lora")
 
 _INTRODUCTION = """\
 # Supported models
@@ -30,6 +31,8 @@ the same elements, and each rank passes the independence test |
 
 The independence test zeroes the other rank's input columns of every row-parallel weight, and takes transformers'
 logits. It then scrambles the rest of that rank's share, and the logits must not move.
+
+A name such as `bert:PreTraining` is a type with one task's head. Those rows are not in the counts.
 
 No tiny model is built of {not_built}.
 
@@ -53,15 +56,19 @@ def counts(rows):
     )
 
 
-def write(rows):
+def update(verdicts):
+    """Puts these words into the table, and returns its counts."""
+    before, blank = read() if PAGE.exists() else {}, dict.fromkeys(COLUMNS, "not run")
+    rows = {name: before.get(name, blank) | verdicts.get(name, {}) for name in (*TYPES, *OTHERS)}
     not_built = ", ".join(f"`{name}`" for name in NOT_BUILT)
     page = _INTRODUCTION.format(version=version("transformers"), counts=counts(rows), not_built=not_built)
     for name, row in rows.items():
-        page += f"| `{name}` | {'yes' if name in IN_VLLM else ''} | {' | '.join(row.values())} |\n"
+        page += f"| `{name}` | {'yes' if name in IN_VLLM else ''} | {' | '.join(map(row.get, COLUMNS))} |\n"
     PAGE.write_text(page)
     README.write_text(_COUNTS.sub(counts(rows), README.read_text()))
+    return counts(rows)
 
 
 def read():
     rows = re.findall(r"^\| `(\S+)` \| \w* \| (.*) \|$", PAGE.read_text(), re.MULTILINE)
-    return {name: dict(zip(CHECKS, cells.split(" | "), strict=True)) for name, cells in rows}
+    return {name: dict(zip(COLUMNS, cells.split(" | "), strict=True)) for name, cells in rows}

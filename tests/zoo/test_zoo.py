@@ -8,7 +8,7 @@ from tests.zoo.sharding import assert_cut
 from weightlib.models import ATTENTION, MLP, Decoder, linear
 from weightlib.splits import Even, Fused
 
-SAMPLE = ["llama", "mixtral", "gpt2", "llava"]
+SAMPLE = ["llama", "mixtral", "gpt2", "llava", "codegen", "jamba", "bert:PreTraining", "t5:Seq2SeqLM"]
 
 
 @pytest.mark.parametrize("name", SAMPLE)

@@ -56,7 +56,7 @@ class Decoder(Family):
         "",
     )
     wrappers = ("idefics3", "llava", "llava_next", "mistral3", "paligemma", "qwen3_vl", "qwen3_vl_moe")
-    stored_embedding: ClassVar[str] = "model.embed_tokens.weight"
+    stored_embedding: str = "model.embed_tokens.weight"
     stored_head: tuple[str, ...] = ("lm_head.weight", "language_model.lm_head.weight")
     #: Its tensors may be spread over several files.
     in_pieces: ClassVar[bool] = False
@@ -139,7 +139,7 @@ class Decoder(Family):
     def inputs(self) -> Iterable[WeightModule]:
         tied_to = self.stored_head if self._tied else ()
         info = CkptWeightInfo(self.stored_embedding, tied_to=tied_to)
-        yield AtomicWeight("model.embed_tokens.weight", [info], split=(self.vocab, self.hidden), quantizable=False)
+        yield AtomicWeight("model.embed_tokens.weight", [info], split=self._embedding_axes, quantizable=False)
 
     def layer(self, index: int) -> Iterable[WeightModule]:
         return (*self.norms(index), *self.attention(index), *self.feed_forward(index))
@@ -187,7 +187,7 @@ class Decoder(Family):
         """`lm_head`, tied to the embedding if the config says so."""
         tied_to = self.stored_embedding if self._tied and not is_for_another_task(self.config) else ()
         info = CkptWeightInfo(self.stored_head, tied_to=tied_to, optional=self._may_lack_head)
-        return AtomicWeight("lm_head.weight", [info], split=(self.vocab, self.hidden), quantizable=False)
+        return AtomicWeight("lm_head.weight", [info], split=self._embedding_axes, quantizable=False)
 
     def ignored(self) -> Iterable[str]:
         # Buffers that older versions of transformers saved, and that follow from the config.
@@ -282,6 +282,10 @@ class Decoder(Family):
             return False
         is_bare = self._root != self.roots[0] and self._root in ("", "language_model.")
         return is_bare or any(TASK_HEAD.match(name) and not self.is_wrapped for name in self._tensors)
+
+    @property
+    def _embedding_axes(self) -> tuple[Dim, Dim]:
+        return self.vocab, self.hidden
 
     @property
     def _tied(self) -> bool:

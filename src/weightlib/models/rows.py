@@ -20,6 +20,7 @@ from weightlib.weights.module import WeightModule
 #: config. A name that ends in "?" may be absent.
 Extras: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
+TIED: dict[str, Any] = {"tie_word_embeddings": True}
 POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 SANDWICH_NORMS = ("input_layernorm", "pre_feedforward_layernorm", *POST_NORMS)
 #: Mixtral's names for the gate, up and down projections, or the usual ones.

@@ -34,7 +34,7 @@ class Hy3(MoeRow):
 
 
 class Hy4(DeepseekV32):
-    model_types = ("hy_v4",)
+    model_types = ("hy_v4", "hy_v4_vl_text")
     defaults = DeepseekV32.defaults | {"first_k_dense_replace": 1, "index_topk_freq": 4}
     # As released, as transformers saves them, and as its modules have them.
     stored_names = {
@@ -45,6 +45,7 @@ class Hy4(DeepseekV32):
         },
         **{
             f"hc_head.{key}": f"hc_head.hc_head_{key}|hc_pre.hc_head.hc_head_{key}|hc_head.hc_{key}"
+            f"|hc_head.hc_pre.hc_head_{key}"
             for key in ("fn", "base", "scale")
         },
         "g_proj": "linear_gate|gate_proj",

@@ -20,7 +20,7 @@ from weightlib.splits import Part
 from weightlib.splits.placement import stage_layers
 from weightlib.weights.atomic import AsStored
 from weightlib.weights.declaration import CkptWeightInfo
-from weightlib.weights.family import TEXT, Family, LayerStack, find_family, known_model_types
+from weightlib.weights.family import ENCODER, TEXT, Family, LayerStack, find_family, known_model_types
 from weightlib.weights.names import Verbatim, any_of
 from weightlib.weights.quant import QuantConfig, QuantWeight
 
@@ -122,8 +122,9 @@ def _add_family(planner: Planner, family: Family) -> None:
         if stack.name == TEXT:
             _add_text_model(planner, family, stack)
         else:
+            keep = options.pp_rank == 0 and (options.vision or stack.name == ENCODER)
             for layer, weights in family.groups(stack):
-                planner.add(weights, layer, stack=stack.name, keep=options.pp_rank == 0 and options.vision)
+                planner.add(weights, layer, stack=stack.name, keep=keep)
     for stack in family.drafts() if options.draft else ():
         for layer, weights in family.groups(stack):
             planner.add(weights, layer, stack=stack.name, keep=options.pp_rank == options.pp_size - 1)

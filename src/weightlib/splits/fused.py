@@ -29,11 +29,15 @@ class Fused:
     `repeat` describes interleaved storage: the axis is `repeat` groups, each with its part of every segment.
     Segments stored in separate tensors take one `CkptWeightInfo` each. Nest a `Fused` where one of several
     tensors holds more than one segment.
+
+    Private: `fused_order`, `fused_as`.
     """
 
     repeat: int
     #: By segment, in order.
     parts: "dict[str, Axis]"
+    #: The order of the segments in the fused layout, if it is not the stored one.
+    fused_order: tuple[str, ...] = ()
 
     def __init__(self, repeat: int = 1, **parts: "Axis") -> None:
         self.repeat = repeat
@@ -47,6 +51,12 @@ class Fused:
     def extent(self) -> int:
         """The size of all segments together."""
         return sum(part.extent for part in self.parts.values())
+
+    def fused_as(self, *order: str) -> "Fused":
+        """The same stored axis, whose segments the fused layout puts in another order."""
+        axis = Fused(self.repeat, **self.parts)
+        axis.fused_order = order
+        return axis
 
 
 class Reordered(NamedTuple):
@@ -71,13 +81,14 @@ def segments(axis: Axis, name: str = "") -> Iterator[Segment]:
     elif isinstance(axis, Reordered):
         yield Segment(name, axis.dim, axis.order)
     else:
-        start, stride = 0, axis.extent // axis.repeat
+        start, stride, places = 0, axis.extent // axis.repeat, {}
         for part_name, part in axis.parts.items():
             width = part.extent // axis.repeat
-            place = Selection.from_runs([Run(start, width, axis.repeat, stride)])
-            for segment in segments(part, part_name):
-                yield segment._replace(positions=place.take(segment.positions))
+            places[part_name] = Selection.from_runs([Run(start, width, axis.repeat, stride)])
             start += width
+        for part_name in axis.fused_order or axis.parts:
+            for segment in segments(axis.parts[part_name], part_name):
+                yield segment._replace(positions=places[part_name].take(segment.positions))
 
 
 def in_fused_order(axis: Axis, mesh: Mesh) -> Selection:
@@ -91,8 +102,10 @@ def in_stored_order(axis: Axis, mesh: Mesh) -> Selection:
     """This rank's indices on a stored axis, with interleaving and reordering left as they are."""
     if isinstance(axis, Reordered):
         return axis.dim.select(mesh)
-    if isinstance(axis, Dim) or axis.repeat == 1:
-        return in_fused_order(axis, mesh)
+    if isinstance(axis, Dim):
+        return mesh.share(axis)
+    if axis.repeat == 1:
+        return in_fused_order(axis.fused_as(), mesh)
     parts = list(segments(axis))
     shares = [part.dim.select(mesh) for part in parts]
     padding = Selection.padding(sum(len(share) - len(share.real) for share in shares))

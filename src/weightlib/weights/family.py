@@ -18,10 +18,12 @@ from weightlib.weights.stored_names import with_stored_names
 TEXT = "text"
 #: The stack of speculative layers, which the last stage holds. They are numbered on from the text model's.
 DRAFT = "draft"
+#: The encoder of an encoder-decoder model. The first stage holds it, even with `vision=False`.
+ENCODER = "encoder"
 
 
 class LayerStack(NamedTuple):
-    """Numbered layers, with the weights before and after them. Any but the text model and its draft is a tower."""
+    """Numbered layers, with the weights before and after them. Any but those named above is a tower."""
 
     name: str
     depth: int

@@ -22,6 +22,17 @@ def with_stored_names(weight: WeightModule, table: Mapping[str, str]) -> WeightM
     return with_infos(weight, lambda i: replace(i, name=stored(*i.spellings), tied_to=stored(*i.ties)))
 
 
+def renamed(weight: WeightModule, old: str, new: str) -> WeightModule:
+    """`weight`, with `new` for the first `old` in its outputs' names. It reads the same tensors."""
+
+    def changed(leaf: Leaf) -> Leaf:
+        leaf = copy.copy(leaf)
+        leaf.name = leaf.name.replace(old, new, 1)
+        return leaf
+
+    return weight._map(changed)
+
+
 def with_infos(weight: WeightModule, change: Callable[[CkptWeightInfo], CkptWeightInfo]) -> WeightModule:
     """`weight`, with `change` applied to what its declarations say of each stored tensor."""
 
