@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests import simcuda
+from tests.support.samples import HAS_FULL_SET, is_absent
 from weightlib import registry
 
 settings.register_profile(
@@ -14,10 +15,16 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out the tests for a device that this process lacks. Without a GPU, tests/simcuda runs them."""
+    """Leave out the tests for a device or a sample that is not here. Without a GPU, tests/simcuda runs the former."""
     absent = "real_gpu" if simcuda.is_active() else "simulated" if torch.cuda.is_available() else "gpu"
-    config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker(absent)])
-    items[:] = [item for item in items if not item.get_closest_marker(absent)]
+
+    def cannot_run(item):
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        needs_samples = item.get_closest_marker("full_samples") and not HAS_FULL_SET
+        return item.get_closest_marker(absent) or needs_samples or any(map(is_absent, parameters))
+
+    config.hook.pytest_deselected(items=list(filter(cannot_run, items)))
+    items[:] = [item for item in items if not cannot_run(item)]
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""Runs the manual's Python blocks, page by page, and follows its links."""
+"""Runs the Python blocks of the manual and of earlier releases' manuals, page by page, and follows the links."""
 
 import re
 import shutil
@@ -13,6 +13,7 @@ from tests.support import tiny
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RELEASED = sorted((ROOT / "tests" / "data").glob("release-*/*.md"))
 # A block that cannot run here is opened with ```python title="not run".
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -28,7 +29,11 @@ def inputs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES + RELEASED if BLOCK.search(page.read_text())],
+    ids=lambda p: str(p.relative_to(ROOT)),
+)
 def test_the_code_runs(page, inputs, tmp_path, monkeypatch):
     shutil.copytree(inputs, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

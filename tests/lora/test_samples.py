@@ -16,7 +16,7 @@ CASES = [(name, mesh) for name in DENSE for mesh in (*MESHES, {"pp_size": 2})] +
     (name, mesh) for name in SPARSE for mesh in (*MESHES, {"ep_size": 2}, {"ep_size": 3})
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*alpha_pattern keys")
+pytestmark = [pytest.mark.full_samples, pytest.mark.filterwarnings("ignore:.*alpha_pattern keys")]
 
 
 def base_of(name):

@@ -6,35 +6,11 @@ import json
 import torch
 from safetensors.torch import load_file
 
-from tests.support.samples import DATA, sample
+from tests.support.samples import DATA, QUANTIZED, sample
 
 #: Kept in the repository. To save room, the producer's values are kept as digests.
 SMALL = sorted(f"quant/{path.parent.name}" for path in (DATA / "quant").glob("*/expected.json"))
-FULL = [
-    "awq-gemm-int4",
-    "awq-gemm-int4-autoawq",
-    "bnb-nf4-dq",
-    "ct-fp8-dynamic",
-    "ct-fp8-static",
-    "ct-fp8-static-mixtral",
-    "ct-mxfp4",
-    "ct-nvfp4",
-    "ct-w4a16-actorder",
-    "ct-w4a16-asym",
-    "ct-w4a16-sym",
-    "ct-w8a8-int8",
-    "fp8-block-autoround",
-    "fp8-block-edge-autoround",
-    "fp8-block-qwen3moe-autoround",
-    "fp8-block-transformers",
-    "gptq-int4-asym",
-    "gptq-int4-asym-edge",
-    "gptq-int4-descact",
-    "gptq-int4-qwen3moe",
-    "gptq-int4-sym",
-    "gptq-int8",
-    "gptq-v2-int4-asym",
-]
+FULL = QUANTIZED
 
 
 def digest(tensor):
