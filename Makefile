@@ -19,6 +19,7 @@ test: $(VENV)/.has-test
 
 test-models: $(VENV)/.has-test
 	OMP_NUM_THREADS=1 $(BIN)/python -m tests.zoo $(ARGS)
+	$(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 -m slow tests/models)
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .

@@ -17,9 +17,11 @@ LATENT_DEFAULTS = {
 INDEXER = f"{ATTENTION}.indexer"
 
 
-def latent_attention(family: Decoder, rotates: bool = True, has_latent: bool = True) -> Iterator[WeightModule]:
+def latent_attention(
+    family: Decoder, rotates: bool = True, has_latent: bool = True, source: Dim | None = None
+) -> Iterator[WeightModule]:
     """Unless it `rotates`, whole keys come from the latent. Unless it `has_latent`, it reads an earlier layer's."""
-    count, bias, hidden = family.size("num_attention_heads"), family.flag("attention_bias"), family.hidden
+    count, bias, hidden = family.size("num_attention_heads"), family.flag("attention_bias"), source or family.hidden
     plain, rotary = family.size("qk_nope_head_dim"), family.count("qk_rope_head_dim")
     if not rotates:
         plain, rotary = plain + rotary, 0
@@ -36,7 +38,7 @@ def latent_attention(family: Decoder, rotates: bool = True, has_latent: bool = T
         yield linear(f"{ATTENTION}.kv_a_proj_with_mqa", Dim(rank + rotary), hidden, bias=bias)
         yield norm(f"{ATTENTION}.kv_a_layernorm", rank)
     yield linear(f"{ATTENTION}.kv_b_proj", Heads(count, plain + value), Dim(rank))
-    yield linear(f"{ATTENTION}.o_proj", hidden, Heads(count, value), bias=bias)
+    yield linear(f"{ATTENTION}.o_proj", family.hidden, Heads(count, value), bias=bias)
     yield cache_scales()
 
 

@@ -32,7 +32,8 @@ class MetaLlama(Decoder):
     def support(cls, config: ModelConfig) -> bool:
         # Models with experts, latent attention or a vision encoder also come with a params.json.
         others = ("moe", "moe_args", "kv_lora_rank", "vision_encoder", "vision_num_cross_attention_layers")
-        return super().support(config) and all(config.get(key, -1) in (-1, 0) for key in others)
+        is_plain = all(config.get(key, -1) in (-1, 0) for key in (*others, "multimodal.vision_encoder_args"))
+        return is_plain and super().support(config)
 
     @cached_property
     def vocab(self) -> Vocab:

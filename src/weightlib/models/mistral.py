@@ -51,7 +51,9 @@ class MistralLayout(MoeRow):
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
-        is_own = any(config.get(key) for key in ("moe", "kv_lora_rank", "vision_encoder"))
+        is_own = any(
+            config.get(key) for key in ("moe", "kv_lora_rank", "vision_encoder", "multimodal.vision_encoder_args")
+        )
         return config.model_type == "meta_llama" and is_own
 
     def qkv_projection(self, heads: LayerHeads) -> WeightModule:

@@ -23,7 +23,6 @@ class NemotronH(MoeRow):
         "mamba_n_groups": "n_groups",
         "mamba_d_conv": "conv_kernel",
         "mamba_conv_bias": "use_conv_bias",
-        "mamba_proj_bias": "use_bias",
     }
     size_keys = {"num_experts": "n_routed_experts"}
     roots = ("backbone.", "model.", "")
@@ -54,6 +53,10 @@ class NemotronH(MoeRow):
         if not 0 < len(self._blocks) <= 4096:
             raise self._refuse("hybrid_override_pattern", "a letter for each layer, such as M-M*")
         return len(self._blocks)
+
+    def flag(self, key: str) -> bool:
+        # Its config has both keys, and the model reads this one.
+        return super().flag("use_bias" if key == "mamba_proj_bias" else key)
 
     def layer(self, index: int) -> Iterable[WeightModule]:
         beyond = index - self.num_layers

@@ -90,7 +90,8 @@ def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
 def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
     outputs: list[Output] = []
     checks: list[Lazy] = []
-    for part in bound.modules:
+    # One stored tensor may fill several segments, as where a model's values are its keys.
+    for part in {(part.stored.template, part.stored.experts): part for part in bound.modules}.values():
         stored = part.stored
         selections = [in_stored_order(axis, mesh) for axis in part.axes]
         # Experts that are stored one by one stay so, under their global ids.
