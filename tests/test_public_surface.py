@@ -18,7 +18,8 @@ from weightlib.lora.open_adapter import OpenAdapter
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = ROOT / "tests/data/public-surface.txt"
 MODULES = ["weightlib"] + [
-    f"weightlib.{name}" for name in ("checkpoint", "integrations", "lazy", "lora", "models", "quant", "splits", "tools")
+    f"weightlib.{name}"
+    for name in ("checkpoint", "integrations", "lazy", "lora", "models", "quant", "splits", "testing", "tools")
 ]
 #: Only weightlib makes these, so their constructors are private.
 RESULTS = {"Checkpoint", "FillReport", "LoadStats", "LoraFactors", "LoraShare", "PackedModule", "Plan", "Share"}

@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import EntryPoint, distributions, entry_points
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from weightlib.errors import DeclarationError, WeightlibError
 
 GROUP = "weightlib.plugins"
 _BUILT_IN_PACKAGES = ("weightlib.models", "weightlib.quant", "weightlib.adapter_kinds")
+#: The rest of its package needs an extra, and is imported when a file calls for it.
+_BUILT_IN_MODULES = ("weightlib.gguf.gguf_container",)
 
 Class = TypeVar("Class", bound=type)
 
@@ -57,10 +59,22 @@ def claimants(classes: Iterable[Class], question: str, *arguments: object) -> li
         try:
             if getattr(kind, question)(*arguments):
                 found.append(kind)
-        except Exception:
-            with blaming(kind, f"in {question}"):
-                raise
+        except Exception as error:
+            blame(kind, question, error)
     return found
+
+
+def blame(kind: type, question: str, error: Exception) -> NoReturn:
+    """Raise what a class's method raised, under the class's name: the load that asked may have no use for it."""
+    if isinstance(error, WeightlibError) and not _is_own(kind):
+        origin = f"the plugin {kind.__module__}.{kind.__qualname__}"
+        raise type(error)(*(f"{problem} (from {question} in {origin})" for problem in error.problems)) from error
+    with blaming(kind, f"in {question}"):
+        raise error
+
+
+def _is_own(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] == "weightlib"
 
 
 @contextmanager
@@ -71,7 +85,7 @@ def blaming(kind: type, doing: str, error: type[WeightlibError] = DeclarationErr
     except (WeightlibError, MemoryError, RecursionError):
         raise
     except Exception as cause:
-        if kind.__module__.partition(".")[0] == "weightlib":
+        if _is_own(kind):
             raise
         raise error(
             f"the plugin {kind.__module__}.{kind.__qualname__} failed {doing}: {cause!r:.300}. Fix or uninstall it"
@@ -94,6 +108,8 @@ def load_built_ins() -> None:
     for package in _BUILT_IN_PACKAGES:
         for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
             _load(EntryPoint(module.name, f"{package}.{module.name}", GROUP))
+    for name in _BUILT_IN_MODULES:
+        _load(EntryPoint(name, name, GROUP))
 
 
 def _load(entry: EntryPoint) -> None:

@@ -187,7 +187,6 @@ def test_an_index_entry_that_leaves_the_folder(model, entry):
     [
         ("README.md", "has no weights"),
         ("model.safetensor", "did you mean 'model.safetensor'"),
-        ("model.Q4_K_M.gguf", "does not read GGUF"),
         ("__0_0.distcp", ".metadata"),
         ("model.safetensors.crdownload", "Finish the download"),
     ],

@@ -47,6 +47,7 @@ def json_keys(folder):
         "shard": ["shard", MODEL, f"{folder}/sharded"],
         "synth": ["synth", f"{folder}/random", "--like", MODEL],
         "publish": ["publish", MODEL, "acme/tiny", "--rank=1"],
+        "plugins": ["plugins"],
         "error": ["load"],
     }
     for label, arguments in runs.items():

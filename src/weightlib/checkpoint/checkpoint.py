@@ -37,6 +37,8 @@ class Checkpoint(Mapping[str, StoredTensor]):
     feed: Feed | None = None
     #: The `quantize` option that a replica's tensors have been through, and so need not go through again.
     quantized_to: str | None = None
+    #: The `quantization_config` that the weights files state. It describes their bytes, whatever config is given.
+    own_quantization: Mapping[str, Any] | None = None
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__

@@ -31,8 +31,6 @@ def describe_impostor(start: bytes) -> str | None:
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<body", b"<!--", b"<?xml", b"<error")):
         kind = "XML" if text.startswith((b"<?xml", b"<error")) else "HTML"
         return f"is an {kind} page, such as a login or error page. {_FETCH_AGAIN} from the raw file's URL"
-    if start.startswith(b"GGUF"):
-        return "is a GGUF file, which weightlib does not read. Use the model's safetensors release"
     if len(start) >= 8 and not any(start[:256]):
         return f"begins with zeros, as an unfinished download does. {_FETCH_AGAIN}"
     return None

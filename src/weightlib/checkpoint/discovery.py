@@ -12,7 +12,7 @@ from weightlib.checkpoint.containers.container import Container
 from weightlib.checkpoint.places.folder import Folder
 from weightlib.checkpoint.places.local import LocalFolder
 from weightlib.errors import CheckpointError, did_you_mean, printable
-from weightlib.registry import most_specific, registered
+from weightlib.registry import blaming, most_specific, registered
 
 _log = logging.getLogger(__name__)
 
@@ -145,7 +145,10 @@ def _select(folder: Folder, names: list[str]) -> FileSet | None:
 
 def _select_other_format(folder: Folder) -> FileSet | None:
     # A subclass of a format finds the same files, so sets are compared, not classes.
-    found = {tuple(_in_natural_order(kind.select(folder, None))) for kind in registered(Container)}
+    found = set()
+    for kind in registered(Container):
+        with blaming(kind, "in select", CheckpointError):
+            found.add(tuple(_in_natural_order(kind.select(folder, None))))
     sets = sorted(list(files) for files in found if files)
     if len(sets) > 1:
         raise _rivals(folder, list(map(_label, sets)))
@@ -259,8 +262,6 @@ def _no_weights(folder: Folder, present: Collection[str]) -> CheckpointError:
     remedy = "Pass the folder or file that holds them"
     if isinstance(folder, LocalFolder) and (inside := folder.weights_below(weights_suffixes())):
         remedy = f"Pass the folder that holds them, such as {inside}"
-    elif any(name.endswith(".gguf") for name in present):
-        remedy = "weightlib does not read GGUF, so use the model's safetensors release"
     elif any(name.endswith(".distcp") for name in present):
         remedy = "The distributed checkpoint lacks its hidden .metadata file: copy that too, or let the save finish"
     elif any(name.endswith((".incomplete", ".part", ".crdownload", ".aria2")) for name in present):

@@ -125,8 +125,16 @@ class Publish(Command):
     progress: bool = Field(True, description="Show progress bars")
 
 
+class Plugins(Command):
+    """List the registered families, formats, schemes, adapter kinds, containers, layouts and sources."""
+
+    arguments: ClassVar[dict[str, str]] = {}
+
+    built_in: bool = Field(True, description="List weightlib's own too")
+
+
 COMMANDS: dict[str, type[Command]] = {
-    command.__name__.lower(): command for command in (Load, Plan, Inspect, Verify, Shard, Synth, Publish)
+    command.__name__.lower(): command for command in (Load, Plan, Inspect, Verify, Shard, Synth, Publish, Plugins)
 }
 #: The keys under `model` that have flags of their own.
 MODEL_FLAGS = {

@@ -12,6 +12,7 @@ from weightlib.loading.entry_points import plan
 from weightlib.options import LoadConfig
 from weightlib.planner.rankfile import RANGES
 from weightlib.tools.capacity import capacity
+from weightlib.tools.listing import registrations
 
 
 class Report(NamedTuple):
@@ -147,9 +148,18 @@ def _publish(folder: str, repo: str, **keywords: Any) -> Report:
     return Report(asdict(done), _facts(facts) if done.commit else [])
 
 
+def _plugins(built_in: bool) -> Report:
+    listed = [found for found in registrations() if built_in or found.package != "weightlib"]
+    rows = [("kind", "package", "class", "selected by")]
+    rows += [(r.kind, f"{r.package} {r.version or ''}", r.definition, ", ".join(r.names)) for r in listed]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return Report({"plugins": [found._asdict() for found in listed]}, lines if listed else ["no plugins are installed"])
+
+
 _COMMANDS: dict[str, Callable[..., Report]] = {
     function.__name__.removeprefix("_"): function
-    for function in (_load, _plan, _inspect, _verify, _shard, _synth, _publish)
+    for function in (_load, _plan, _inspect, _verify, _shard, _synth, _publish, _plugins)
 }
 
 

@@ -52,7 +52,7 @@ class Pieces(NamedTuple):
 class StoredTensor(NamedTuple):
     """One tensor of a checkpoint: what its header says, and where its first element is.
 
-    Public: `name`, `dtype`, `shape`, `nbytes`.
+    Public: `name`, `dtype`, `shape`, `nbytes`, `renamed`.
     """
 
     name: str
@@ -72,6 +72,7 @@ class StoredTensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def renamed(self, name: str) -> "StoredTensor":
+        """The same data under another name."""
         if isinstance(self.storage, Pieces):
             return self._replace(name=name, storage=Pieces(tuple(t.renamed(name) for t in self.storage.tensors)))
         return self._replace(name=name)

@@ -43,7 +43,7 @@ def load(
 ) -> dict[str, torch.Tensor]:
     options = declared_options(config, device)
     checkpoint, adapters = resolve_whole(source, options), open_adapters(options.lora)
-    plan = _planner(weight, checkpoint, layer, options, adapters).plan()
+    plan = declared_planner(weight, checkpoint, layer, options, adapters).plan()
     return load_new(plan, lone_executor(options), post_process).tensors
 
 
@@ -58,13 +58,15 @@ def load_lora(
     options = declared_options(config, device)
     checkpoint = resolve_whole(source, options)
     adapter = open_unmerged(checkpoint, lora_name)
-    plan = UnmergedPlan(adapter, _planner(weight, checkpoint, layer, options, [adapter]))
+    plan = UnmergedPlan(adapter, declared_planner(weight, checkpoint, layer, options, [adapter]))
     executor = lone_executor(options)
-    replaced = read_replacements(plan, lambda: _planner(weight, checkpoint, layer, options, []).plan(), executor)
+    replaced = read_replacements(
+        plan, lambda: declared_planner(weight, checkpoint, layer, options, []).plan(), executor
+    )
     return LoraShare(read_factors(plan, executor), replaced, plan.replaced.share.vocab)
 
 
-def _planner(
+def declared_planner(
     weight: WeightModule, checkpoint: Checkpoint, layer: int | None, options: LoadConfig, adapters: list[OpenAdapter]
 ) -> Planner:
     planner = Planner(checkpoint, options, adapters)

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.errors import ConfigError, DeclarationError, QuantError, did_you_mean
-from weightlib.registry import registered
+from weightlib.registry import blame, registered
 from weightlib.weights.contents import FLOATS, Packed, Plain, QuantFormat, is_ordinary_float
 from weightlib.weights.mlx import is_mlx, mlx_refusal
 from weightlib.weights.module import Leaf, Selector, Variant
@@ -65,9 +65,12 @@ class QuantConfig(Selector, Mapping[str, Any]):
     def from_checkpoint(cls, checkpoint: Source) -> "QuantConfig | None":
         """The checkpoint's own config, or `None` if it is not quantized."""
         checkpoint = open_checkpoint(checkpoint)
-        stated: Mapping[str, Any] | None = checkpoint.config.quantization_config if checkpoint.config else None
+        stated = checkpoint.own_quantization or (checkpoint.config.quantization_config if checkpoint.config else None)
         for variant in registered(QuantWeight):
-            stated = variant.complete_config(stated, checkpoint)
+            try:
+                stated = variant.complete_config(stated, checkpoint)
+            except Exception as error:
+                blame(variant, "complete_config", error)
         if stated and "quant_method" not in stated and is_mlx(checkpoint):
             raise mlx_refusal(checkpoint.name)
         if not stated:
