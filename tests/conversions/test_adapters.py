@@ -14,8 +14,9 @@ from tests.zoo.building import TinyModel
 pytestmark = pytest.mark.filterwarnings("error:.*has no factors")
 KINDS = {
     "exaone": "renaming",
-    "afmoe": "stacks over separate experts",
-    "param2moe": "splitting",
+    "kimi_linear": "stacks over separate experts",
+    "nemotron_h_omni": "chunks, and infinity in the config",
+    "lara_mini": "splitting",
     "ergo": "transposing",
     "step3p7": "chunks in rotary order, and joined stacks",
     "inkling2_text": "interleaving",
@@ -35,8 +36,15 @@ def test_each_kind_of_conversion(name):
     assert_close(pickle.loads(pickle.dumps(wl.plan(model.folder, lora=adapter))).run(), merged)
 
 
+def test_a_convolution_does_not_take_the_factors_of_its_projections():
+    model = TinyModel("kimi_linear")
+    adapter, merged = model.adapted
+    expected = wl.load(wl.open_checkpoint(merged, config=model.config), layout="fused")
+    assert_close(wl.load(model.folder, lora=adapter, layout="fused"), expected)
+
+
 def test_unmerged_factors_and_swapping():
-    model = TinyModel("param2moe")
+    model = TinyModel("step3p7")
     adapter, merged = model.adapted
     assert_factors_add_up(model.folder, adapter)
     weights = wl.load(model.folder)
@@ -68,7 +76,7 @@ def test_stacks_that_are_stored_in_another_order(tmp_path, name):
 
 
 def test_a_quantized_base():
-    model = TinyModel("afmoe")
+    model = TinyModel("ernie4_5_vl_moe")
     adapter, _ = model.adapted
     packed, plain = dict(model.stored), dict(model.stored)
     for name in (name for name in model.stored if ".experts." in name):

@@ -61,13 +61,14 @@ def _built(model_type: str, settings: str) -> Any:
 
     if model_type not in transformers.CONFIG_MAPPING:
         raise NoModel(f"transformers {transformers.__version__} does not know the model type {model_type!r}")
-    raw = json.loads(settings)
     usual = (
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
         modeling_auto.MODEL_MAPPING_NAMES,
     )
     try:
+        # transformers saves infinity as {"__float__": "Infinity"}.
+        raw = json.loads(settings, object_hook=lambda own: float(own["__float__"]) if "__float__" in own else own)
         names = [*(raw.get("architectures") or ()), *(classes.get(model_type) for classes in usual)]
         kinds = (getattr(transformers, name, None) for name in names if isinstance(name, str))
         kind = next(k for k in kinds if isinstance(k, type) and issubclass(k, transformers.PreTrainedModel))

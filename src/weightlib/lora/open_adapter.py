@@ -185,6 +185,11 @@ class OpenAdapter(Selector):
         return None
 
     def _why_unused(self, entry: Entry, part: str) -> str:
+        if entry not in self._owners and entry.name in self._trained_names:
+            return (
+                f"has no target: the model has no {entry.name} in its files, as when it is tied to another tensor. "
+                "Save the model with its weights untied, or merge the adapter with PEFT"
+            )
         if entry not in self._owners:
             return f"has no target: the model has no {entry.name}. Check that the adapter was trained on this model"
         if part == B_BIAS and self.config.lora_bias:

@@ -209,7 +209,8 @@ def _other_spellings(declaration: Declaration, rows: Axis, stored: StoredModule)
 
     module, _, kind = fill_layer(declaration.name, stored.layer).rpartition(".")
     parent, _, last = module.rpartition(".")
-    if not module or kind not in ("weight", "bias"):
+    # A short convolution has the segments of the projections before it, but is none of them.
+    if not module or kind not in ("weight", "bias") or (parts and "conv" in last):
         return
     if stored.is_stack:
         yield _Spelling(module if kind == "weight" else f"{module}_bias")
