@@ -37,8 +37,8 @@ def load_traced(
     name. `trace=False` hands the engine real tensors. With a `group`, all of its ranks must call this, and they
     share the reading. Other options are those of `load`.
     """
-    ranks = LoadGroup(group, device_of(module.parameters()))
-    with ranks.together():
+    ranks = LoadGroup(group, device_of(module.parameters()), source)
+    with ranks.transfer(), ranks.together():
         config = resolve_options(config, options)
         if config.device.type != "cpu":
             raise ConfigError("device does not apply here, since the module's parameters have theirs. Leave it out")
@@ -52,6 +52,10 @@ def load_traced(
         plan = plan_for_engine(source, config)
         # As in `load_into`, what is ignored need not be filled.
         allowed = [*([allow_unfilled] if isinstance(allow_unfilled, str) else allow_unfilled), *config.ignore]
-        with updating_module(module) as live, writing(live.destination, [plan], ranks, trace=trace) as run:
+        with (
+            updating_module(module) as live,
+            ranks.transfer(),
+            writing(live.destination, [plan], ranks, trace=trace) as run,
+        ):
             check_gaps(run.call(module, load_weights), plan.checkpoint, allowed)
     return run.report()

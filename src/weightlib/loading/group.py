@@ -48,7 +48,7 @@ class LoadGroup:
 
     @property
     def is_alone(self) -> bool:
-        return self._ranks is None
+        return self._ranks is None and self._feed is None
 
     def most(self, number: int) -> int:
         """The largest of the ranks' numbers."""

@@ -74,7 +74,8 @@ class IncomingNames:
         #: What the trainer's own module puts before every name.
         self.prefix = ""
         self._seen: set[str] = set()
-        self._tied_checksums: dict[str, bytes] = {}
+        #: Of each tied tensor: its checksum if its memory may be reused, and otherwise where it is.
+        self._tied: dict[str, bytes | StoredTensor] = {}
 
     def accept(self, given: Checkpoint) -> dict[str, StoredTensor]:
         """The given tensors under the base's names, checked against its headers."""
@@ -146,9 +147,9 @@ class IncomingNames:
         if name not in self._seen:
             self._seen.add(name)
             if is_tied:
-                self._tied_checksums[name] = _checksum(tensor)
+                self._tied[name] = _checksum(tensor) if isinstance(tensor.storage, torch.Tensor) else tensor
             return True
-        if not is_tied or self._tied_checksums[name] != _checksum(tensor):
+        if not is_tied or not _has_values_of(tensor, self._tied[name]):
             why = "is tied to another tensor that came with other values" if is_tied else "came twice"
             raise CheckpointError(f"{name} {why}: pass it once")
         return False
@@ -156,6 +157,14 @@ class IncomingNames:
 
 def _prefixes(name: str) -> Iterator[str]:
     return (name[: n + 1] for n, character in enumerate(name) if character == ".")
+
+
+def _has_values_of(tensor: StoredTensor, first: bytes | StoredTensor) -> bool:
+    if isinstance(first, bytes):
+        return _checksum(tensor) == first
+    # A sender lists tied tensors in one place, and then nothing needs to be fetched.
+    is_one = not isinstance(tensor.storage, torch.Tensor) and tensor == first
+    return is_one or _checksum(tensor) == _checksum(first)
 
 
 def _checksum(tensor: StoredTensor) -> bytes:

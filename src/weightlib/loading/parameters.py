@@ -60,8 +60,8 @@ class Slot:
                 raise SplitError(f"{self.name} is a DTensor placed as {placement}: use Shard or Replicate")
             # FSDP over tensor parallelism shards each of `split_factor` pieces, in turn.
             ways = getattr(placement, "split_factor", 1)
-            pieces = (_chunk(range(value.shape[placement.dim]), n, ways) for n in range(ways))
-            own = (_chunk(piece, rank, size) for piece in pieces)
+            pieces = (chunk_of(range(value.shape[placement.dim]), n, ways) for n in range(ways))
+            own = (chunk_of(piece, rank, size) for piece in pieces)
             value = value.take(placement.dim, Selection.join(Selection.span(r.start, r.stop) for r in own))
         if value.shape != self.local.shape:
             raise SplitError(
@@ -133,6 +133,7 @@ def _is_dtensor(tensor: torch.Tensor) -> bool:
     return distributed is not None and isinstance(tensor, distributed.DTensor)
 
 
-def _chunk(whole: range, index: int, ways: int) -> range:
+def chunk_of(whole: range, index: int, ways: int) -> range:
+    """The indices that `torch.chunk` gives one of `ways` ranks."""
     size = -(-len(whole) // ways)
     return whole[index * size : (index + 1) * size]

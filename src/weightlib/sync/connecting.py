@@ -47,6 +47,17 @@ def connect(
         ) from cause
 
 
+def check_port_is_free(address: str) -> None:
+    """For a rank 0 that has to tell others to join before it can listen. Ranks that have come early do not notice."""
+    try:
+        family, _, _, _, target = socket.getaddrinfo(*_host_and_port(address), type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(target)
+    except OSError as cause:
+        raise ReadError(f"rank 0 cannot listen on {address}: {cause}. Pass a free port on its machine") from cause
+
+
 def _host_and_port(address: object) -> tuple[str, int]:
     try:
         url = urlsplit(str(address))

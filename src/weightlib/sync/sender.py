@@ -43,8 +43,6 @@ class Sender:
         self._model, self._link = model, Link(group)
         with self._link.together(), at_resource_limits():
             self._link.join("sender")
-            if not isinstance(model, nn.Module | Mapping):
-                raise ConfigError(f"Sender takes a module, a state dict or Weights, not a {type(model).__name__}")
             self._config = None if config is None else config_keys(to_model_config(config))
             self._dtype, self._delta = LoadConfig(dtype=dtype).dtype, bool(delta)
             self._serving = Serving(self._link, self._delta)
@@ -87,5 +85,7 @@ class Sender:
         if isinstance(model, Weights):
             with model._resident.destination.unchanging():
                 yield replica_holdings(model._resident)
-        else:
+        elif isinstance(model, nn.Module | Mapping):
             yield trainer_holdings(model)
+        else:
+            raise ConfigError(f"Sender takes a module, a state dict or Weights, not a {type(model).__name__}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from math import prod
@@ -100,11 +101,12 @@ class CheckedUpdate:
         engine, model = self._engine, self._model
         # Only the TP ranks are sure to update at the same time.
         group = engine.process_group("tp") if engine.settings.group else None
-        ranks = LoadGroup(group, device_of(self._destination.tensors.values()))
+        ranks = LoadGroup(group, device_of(self._destination.tensors.values()), self._plans[0].checkpoint)
         with (
             sharing_host(engine.local_ranks()),
             _together(self._groups),
             self._destination.updating(),
+            ranks.transfer(),
             writing(
                 self._destination, self._plans, ranks, trace=engine.settings.trace, in_temporaries=in_temporaries
             ) as run,
@@ -167,7 +169,7 @@ def _offered(plans: Sequence[RankPlan]) -> _Offered:
 
 def _recorded(engine: Engine, model: nn.Module, plans: Sequence[RankPlan], report: TraceReport) -> TraceReport:
     source, unread = engine.primary_source(model), frozenset(report.unread)
-    served[model] = Served(source, engine.extra, plans[0].checkpoint, _offered(plans), unread)
+    served[model] = Served(source, engine.extra, replace(plans[0].checkpoint, feed=None), _offered(plans), unread)
     return report
 
 

@@ -51,7 +51,7 @@ class WeightlibModelLoader(BaseModelLoader):  # type: ignore[misc]
     def _engine(self, model_config: Any) -> Vllm:
         return Vllm(self.load_config, model_config, self.load_config.model_loader_extra_config)
 
-    def _reload(self, model_config: Any, model: nn.Module, *, collective: bool) -> "_Reload":
+    def _reload(self, model_config: Any, model: nn.Module, *, collective: bool) -> "TracedReload":
         """vLLM takes the model apart only after this has returned."""
         try:
             update = CheckedUpdate(self._engine(model_config), model, collective=collective)
@@ -60,14 +60,14 @@ class WeightlibModelLoader(BaseModelLoader):  # type: ignore[misc]
             raise
         if not isinstance(vars(model).get("_weightlib_load_weights"), _LoadWeights):
             vars(model)["load_weights"] = vars(model)["_weightlib_load_weights"] = _LoadWeights(model.load_weights)
-        return _Reload(update, model_config, model, self._announce)
+        return TracedReload(update, model_config, model, self._announce)
 
     def _announce(self, report: TraceReport) -> None:
         self.report = report
         logger.info("weightlib %s", report)
 
 
-class _Reload:
+class TracedReload:
     """Real tensors to whoever iterates over it. Handed to the model's `load_weights`, it is traced instead."""
 
     def __init__(
@@ -98,7 +98,7 @@ class _LoadWeights:
         self._original = original
 
     def __call__(self, weights: Any, *args: Any, **kwargs: Any) -> Any:
-        return weights.write() if isinstance(weights, _Reload) else self._original(weights, *args, **kwargs)
+        return weights.write() if isinstance(weights, TracedReload) else self._original(weights, *args, **kwargs)
 
 
 def _point_back(model_config: Any, model: nn.Module) -> None:

@@ -1,5 +1,6 @@
-"""The `reload_weights` that vLLM's executors call on each worker."""
+"""The methods that vLLM's executors call on each worker to update its weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 from vllm.logger import init_logger
@@ -23,11 +24,30 @@ def reload_weights(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         return wrapper.worker.reload_weights(*args, **kwargs)
     except BaseException as error:
         load_config.model_loader_extra_config = extra
-        # This executor stops reading answers at the first error, and would take the unread ones for the next
-        # call's. Every rank has the same error, so the last one speaks for all.
-        parallel = config.parallel_config
-        is_last = wrapper.global_rank == parallel.world_size - 1
-        if is_last or parallel.distributed_executor_backend != "mp" or not isinstance(error, WeightlibError):
-            raise
-        logger.error("weightlib could not reload: %s", error)
-        return None
+        return _raise_on_one_rank(wrapper, error)
+
+
+def transferring(method: str) -> Callable[..., Any]:
+    """One of the worker's own methods for weight transfer."""
+
+    def call(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return getattr(wrapper.worker, method)(*args, **kwargs)
+        except WeightlibError as error:
+            if getattr(wrapper.worker.vllm_config.weight_transfer_config, "backend", None) != FORMAT:
+                raise
+            return _raise_on_one_rank(wrapper, error)
+
+    return call
+
+
+def _raise_on_one_rank(wrapper: Any, error: BaseException) -> None:
+    """The mp executor stops reading answers at the first error, and would take the unread ones for the next call's.
+
+    Every rank has the same error, so the last one speaks for all.
+    """
+    parallel = wrapper.worker.vllm_config.parallel_config
+    is_last = wrapper.global_rank == parallel.world_size - 1
+    if is_last or parallel.distributed_executor_backend != "mp" or not isinstance(error, WeightlibError):
+        raise error
+    logger.error("weightlib could not update the weights: %s", error)
