@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 DIED = "died"
+PRELOADED = ["torch", "pytest", "weightlib.loading.entry_points", "weightlib.cluster"]
 _PATIENCE_SECONDS = 120
 
 
@@ -17,7 +18,7 @@ class Job:
     def __init__(self, size, folder, timeout=60, backend="gloo"):
         # Forking from a server that has imported torch makes a launch cheap.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch", "pytest", "weightlib.loading.entry_points", "weightlib.cluster"])
+        context.set_forkserver_preload(PRELOADED)
         self._pipes, self._processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

@@ -2,7 +2,10 @@ from contextlib import closing
 
 import pytest
 
-from tests.cluster.job import Job
+from tests.cluster.job import PRELOADED, Job
+
+# Six ranks would each import these.
+PRELOADED += ["torch.distributed.fsdp", "torch.distributed.checkpoint", "weightlib.sync.sender"]
 
 
 @pytest.fixture(scope="package")
