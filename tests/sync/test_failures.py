@@ -106,7 +106,7 @@ def stage_of(tensors, number):
 
 def take_part(address, rank, live):
     """Ranks 0 and 1 send, 2 stages, 3 reloads, and 4 loads."""
-    group = wl.connect(address, rank=rank, world_size=5, timeout=100)
+    group = wl.connect(address, rank=rank, world_size=5, timeout=60)
     if rank < 2:
         return wl.Sender(stage_of(NEW, rank), group, config=CONFIG, delta=True).send()
     receiver = wl.Receiver(group)
@@ -137,7 +137,6 @@ def test_a_killed_rank_leaves_nobody_waiting_and_a_new_group_resumes(monkeypatch
     context.set_forkserver_preload(PRELOADED)
     process = context.Process(target=die_while_taking_part, args=(address, victim, steps), daemon=True)
     process.start()
-    # Each keeps its group, as a server that goes on would, so no closing of connections by the others helps it.
     survivors = [rank for rank in range(5) if rank != victim]
     calls = [lambda rank=rank: take_part(address, rank, live) for rank in survivors]
     errors = dict(zip(survivors, Ranks.outcomes(*calls), strict=True))

@@ -212,3 +212,25 @@ class TestDeltas:
         self.step(0)
         self.tensors["model.norm.weight"][0] = -0.0
         assert 0 < max(self.step(0)) < 1e-4
+
+
+def test_an_engines_own_loader_gets_only_the_slices_that_it_copies():
+    module, whole = torch.nn.Linear(4, 3, bias=False), torch.arange(24.0).view(3, 8)
+
+    def load_weights(pairs):
+        for _, tensor in pairs:
+            module.weight.data.copy_(tensor[:, 4:])
+
+    sync = Sync([{"weight": whole}])
+    sync.send(lambda receiver, _: wl.integrations.load_traced(module, receiver, load_weights=load_weights))
+    assert torch.equal(module.weight, whole[:, 4:])
+    assert sync.senders[0].bytes_sent == module.weight.nbytes
+
+
+def test_a_tied_tensor_travels_once_in_a_partial_update():
+    config = tiny.llama_config(tie_word_embeddings=True)
+    weights, table = fresh(tiny.llama_tensors(config), config, tp_size=2), torch.ones(66, 32)
+    sync = Sync([{"model.embed_tokens.weight": table, "lm_head.weight": table}])
+    sync.send(lambda receiver, _: weights.reload(receiver, partial=True))
+    assert weights.stats.bytes_received == table[weights.share.vocab].nbytes
+    assert weights["model.embed_tokens.weight"][weights.share.vocab].eq(1).all()

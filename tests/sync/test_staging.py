@@ -98,7 +98,7 @@ def test_a_failed_stream_does_not_leave_its_producer_waiting(method, options):
     pairs, handed = [("surplus", torch.ones(1)), *NEW.items(), None], queue.Queue(1)
     producer = threading.Thread(target=lambda: list(map(handed.put, pairs)), daemon=True)
     producer.start()
-    with pytest.raises(wl.WeightlibError, match="surplus|tp_size"):
+    with pytest.raises(wl.WeightlibError, match=r"surplus|tp_size"):
         getattr(fresh(OLD, CONFIG, **SHARE), method)(iter(handed.get, None), **options)
     producer.join(60)
     assert not producer.is_alive()

@@ -6,16 +6,19 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
+from typing_extensions import override
 
 from weightlib.cluster.channel import Channel
 from weightlib.errors import ConfigError, ReadError
-from weightlib.runtime.devices import indexed
+from weightlib.runtime.devices import CPU, indexed
 from weightlib.runtime.memory import allocate
 
 if TYPE_CHECKING:
     import torch.distributed as dist
 
 _AT_ONCE = timedelta(milliseconds=1)
+#: A tag that no message has.
+_NEVER_SENT = 0x776C
 
 
 class Standing(NamedTuple):
@@ -57,11 +60,11 @@ class Link(Channel):
         return Standing(max(count for count, *_ in stated), all(done for _, done, _, _ in stated), wire)
 
     def post_send(self, tensor: torch.Tensor, rank: int) -> None:
-        with self._exchanging():
+        with self._in_contact():
             self._posted.append(self._group.send([tensor], rank, 0))
 
     def post_receive(self, tensor: torch.Tensor, rank: int) -> None:
-        with self._exchanging():
+        with self._in_contact():
             self._posted.append(self._group.recv([tensor], rank, 0))
 
     @property
@@ -71,7 +74,7 @@ class Link(Channel):
     def wait(self, but_last: int = 0) -> None:
         """Wait for the posted messages, oldest first."""
         if count := max(len(self._posted) - but_last, 0):
-            with self._exchanging():
+            with self._in_contact():
                 for _ in range(count):
                     self._posted.pop(0).wait()
 
@@ -80,17 +83,28 @@ class Link(Channel):
             f"{self.name([rank])} sent {what} that makes no sense: run one version of weightlib on all ranks"
         )
 
+    @override
     @contextlib.contextmanager
-    def _exchanging(self) -> Iterator[None]:
-        with self._in_contact():
+    def _in_contact(self) -> Iterator[None]:
+        with super()._in_contact():
             try:
                 yield
             except BaseException:
-                # A wait that times out closes the connections. So nothing arrives later, and the others hear at once.
-                while self._posted:
-                    with contextlib.suppress(RuntimeError):
-                        self._posted.pop().wait(_AT_ONCE)
+                self._hang_up()
                 raise
+
+    def _hang_up(self) -> None:
+        """So that nothing arrives later, and ranks that wait for this one hear at once rather than at the timeout.
+
+        A wait that times out closes all of gloo's connections, which nothing else does.
+        """
+        while self._posted:
+            with contextlib.suppress(RuntimeError):
+                self._posted.pop().wait(_AT_ONCE)
+        for rank in range(self.size) if self._backends.get("cpu") == "gloo" else ():
+            if rank != self.rank:
+                with contextlib.suppress(RuntimeError):
+                    self._group.recv([torch.empty(1, device=CPU)], rank, _NEVER_SENT).wait(_AT_ONCE)
 
 
 def two_buffers(sizes: Sequence[int], device: torch.device) -> list[torch.Tensor]:

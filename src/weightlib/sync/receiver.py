@@ -13,7 +13,7 @@ from weightlib.checkpoint import Checkpoint
 from weightlib.collector import collector_paused
 from weightlib.errors import ConfigError, at_resource_limits
 from weightlib.lazy.feed import Feed, PeerMemory, not_on_offer
-from weightlib.runtime.devices import CPU, wait_for
+from weightlib.runtime.devices import CPU
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.routing import destinations
 from weightlib.runtime.tasks import Task
@@ -87,8 +87,6 @@ class Receiver(Feed):
                     devices = {device for task in tasks for device in destinations(task)}
                     # An accelerator, if any data is for one.
                     self._fetching.fetch(rounds, min(devices, key=lambda d: (d == CPU, str(d))), executor, reader)
-                    for device in devices:
-                        wait_for(device)
             finally:
                 self.bytes_received = self._fetching.bytes_received
             if local:
