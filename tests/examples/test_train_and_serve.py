@@ -15,6 +15,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 import weightlib as wl
 from tests.support import tiny
 from tests.support.hub_server import running_hub
+from tests.sync.ranks import free_address
 from tests.tools.upload_server import UploadServer
 
 EXAMPLE = Path(__file__).parents[2] / "docs/examples/train_and_serve.py"
@@ -35,7 +36,8 @@ def test_the_server_learns_to_count_and_the_run_is_published(tmp_path):
     save_tokenizer(tmp_path / "model")
     (tmp_path / "text").write_text(" ".join(WORDS * 20))
     settings = yaml.safe_load(EXAMPLE.with_suffix(".yaml").read_text())
-    settings |= {"run": "counting", "model": "model", "text": "text", "publish": "acme/tuned", "ranks": 2}
+    settings |= {"run": "counting", "model": "model", "text": "text", "publish": "acme/tuned", "servers": 2}
+    settings |= {"address": free_address()}
     settings |= {"steps": 20, "learning_rate": 0.02, "sequence_length": 16, "prompt": "one two three"}
     (tmp_path / "settings.yaml").write_text(yaml.safe_dump(settings))
 
@@ -55,4 +57,8 @@ def test_the_server_learns_to_count_and_the_run_is_published(tmp_path):
     cosine = [0.01 * (1 + math.cos(math.pi * step / 18)) for step in range(18)]
     assert [float(row["learning_rate"]) for row in log] == pytest.approx([0, 0.01, *cosine])
     assert float(log[-1]["loss"]) < float(log[0]["loss"]) / 2
+
+    with open(tmp_path / "runs/counting/server/version_0/metrics.csv") as file:
+        log = list(csv.DictReader(file))
     assert log[0]["served_token"] != log[-1]["served_token"] == "4"
+    assert log[0]["bytes_received"] == "0" != log[1]["bytes_received"]  # The first step's learning rate is zero.
