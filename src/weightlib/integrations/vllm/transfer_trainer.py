@@ -71,7 +71,7 @@ class WeightlibTrainerEngine(base.TrainerWeightTransferEngine):  # type: ignore[
             model = source._module if type(source) is base.ModuleSource else source
             kind = _SourceSender if isinstance(model, base.WeightSource) else Sender
             engine.sender = kind(model, group, config=info.config, dtype=info.dtype, delta=info.delta)
-        return engine  # type: ignore[no-any-return]
+        return engine
 
     def send_weights(self) -> None:
         if self.sender is None:
