@@ -75,14 +75,18 @@ def test_pixtral(saved, tmp_path, params):
     assert_same({name: weights[name] for name in VISION}, VISION)
 
 
-def test_latent_attention_with_shared_experts_and_vision(tmp_path):
+def save_latent_mistral(folder, extra=None, **params):
+    """Returns the folders of Mistral's layout and of Hugging Face's."""
     model = build("mistral4", first_k_dense_replace=1)
-    model.save_pretrained(source := tmp_path / "source")
+    model.save_pretrained(source := folder / "source")
     config = model.config.to_dict()
-    latent = {key: config[key] for key in ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim")}
+    keys = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
     moe = {"num_experts": config["n_routed_experts"], "expert_hidden_dim": config["moe_intermediate_size"]}
-    moe |= {"num_shared_experts": 1, "first_k_dense_replace": 1, "route_every_n": 1}
-    params = latent | {"v_head_dim": config["v_head_dim"], "moe": moe, "vision_encoder": {"hidden_size": 8}}
-    folder = save_mistral(tmp_path / "own", source, VISION, **params)
+    moe |= {"num_shared_experts": 1, "first_k_dense_replace": 1, "route_every_n": 1, "num_experts_per_tok": 2}
+    return save_mistral(folder / "own", source, extra, moe=moe, **{key: config[key] for key in keys}, **params), source
+
+
+def test_latent_attention_with_shared_experts_and_vision(tmp_path):
+    folder, source = save_latent_mistral(tmp_path, VISION, vision_encoder={"hidden_size": 8})
     assert_same_fused(folder, source, vision=False)
     assert_same_fused(folder, source, vision=False, ep_size=2, ep_rank=1)

@@ -16,6 +16,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 import weightlib as wl
 from tests.models.releases import Release, as_regex
+from tests.zoo.catalog import CAUSAL
 
 FOLDER = Path(os.environ.get("WEIGHTLIB_RELEASES", os.devnull))
 RELEASES = sorted(
@@ -70,7 +71,7 @@ def test_the_modules_that_a_config_lists_are_declared(name):
 @pytest.mark.parametrize("name", cases([*RELEASES, *DEFAULTS]))
 def test_the_size_is_that_of_transformers_model(name):
     release = release_of(name)
-    if release.model_type not in CONFIG_MAPPING or release.model_type in ("step3p7", "minimax_m3_vl", "kimi_k25"):
+    if release.model_type not in CONFIG_MAPPING or release.family.config.text_model_type not in CAUSAL:
         pytest.skip("transformers has no language model of this type")
     config = AutoConfig.for_model(**release.config).get_text_config()
     with torch.device("meta"):

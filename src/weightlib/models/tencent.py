@@ -24,6 +24,7 @@ class HunyuanMoe(Hunyuan, MoeRow):
 class Hy3(MoeRow):
     model_types = ("hy_v3",)
     defaults = {"head_dim": 128, "first_k_dense_replace": 1, "num_shared_experts": 1}
+    other_keys = {"moe_intermediate_size": "expert_hidden_dim"}
     stored_names = {
         "gate": "router.gate|gate",
         "gate.e_score_correction_bias": "expert_bias|e_score_correction_bias",
