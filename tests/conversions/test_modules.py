@@ -115,3 +115,17 @@ def test_what_from_pretrained_keeps_in_float32_is_not_cast(name, built_in, is_em
             module = model.auto_class.from_config(module.config, dtype=built_in)
     wl.load_into(module, model.folder, dtype=asked)
     assert_same(module.state_dict(), expected)
+
+
+def test_a_share_of_experts_is_stacked_but_other_joins_need_whole_tensors(tmp_path):
+    config = save_tiny(tmp_path, "mixtral").config
+    config.intermediate_size //= 2
+    module, options = transformers.MixtralForCausalLM(config), {"moe_tp_size": 2, "moe_tp_rank": 1}
+    wl.load_into(module, tmp_path, **options)
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    assert torch.equal(module.get_parameter(name), wl.load(tmp_path, layout="fused", **options)[f"{name}.weight"])
+
+    model = TinyModel("step3p7")
+    with pytest.raises(wl.CheckpointError) as caught:
+        wl.load_into(model.untrained(), model.folder, tp_size=2)
+    assert any("with Chunk and PermuteForRope, which needs whole" in problem for problem in caught.value.problems)
