@@ -56,7 +56,7 @@ OVERRIDES = {
     "glm_ocr": _mrope(2, 3, 3),
     "glmga": _mrope(2, 3, 3),
     "hunyuan_v1_dense": {"head_dim": 16},
-    "hunyuan_v1_moe": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16, "num_experts": 4, "moe_topk": 2},
     "hunyuan_vl": _text(head_dim=16) | _mrope(2, 2, 2, 2),
     "hy_v4_vl": _mrope(2, 1, 1),
     "jamba": {"attn_layer_period": 4, "attn_layer_offset": 2},

@@ -261,5 +261,5 @@ def _unknown_family(checkpoint: Checkpoint) -> DeclarationError:
         f"{checkpoint.name} {what}. It can only be loaded whole, with layout='checkpoint'. To cut, fuse or quantize "
         "it, pass family= if its weights are those of a known type, or declare its family by subclassing "
         "weightlib.models.Decoder, in your program or in a package with a 'weightlib.plugins' entry point. "
-        f"Known model types: {', '.join(known_model_types())}"
+        "docs/families.md lists the known model types"
     )

@@ -27,7 +27,7 @@ def family_of(config: ModelConfig) -> Family:
         raise DeclarationError(
             f"no family is declared for model_type {config.model_type!r}"
             f"{did_you_mean(config.model_type or '', set(known) - {config.model_type})} with architectures "
-            f"{config.architectures}. Known model types: {', '.join(known)}"
+            f"{config.architectures}. docs/families.md lists the known model types"
         )
     return family(config)
 

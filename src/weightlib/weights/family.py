@@ -251,7 +251,7 @@ def _named_family(asked: object, config: ModelConfig | None) -> type[Family] | N
         return most_specific(_without_superseded(matches, config), f"the name {asked!r}")
     raise ConfigError(
         f"family={asked!r} is not a declared family{did_you_mean(str(asked), known_model_types())}. "
-        f"Pass {NO_FAMILY!r}, a Family subclass or one of: {', '.join(known_model_types())}"
+        f"Pass {NO_FAMILY!r}, a Family subclass or one of the model types in docs/families.md"
     )
 
 
