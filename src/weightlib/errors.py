@@ -51,7 +51,7 @@ class DeclarationError(WeightlibError):
 
 
 class SplitError(WeightlibError):
-    """The model cannot be cut as asked."""
+    """The model cannot be sharded as asked."""
 
 
 class QuantError(WeightlibError):

@@ -221,7 +221,7 @@ def mesh_of(config: LoadConfig) -> Mesh:
     return Mesh(parts, pad=config.pad, vocab_multiple=1 if config.layout == "checkpoint" else _FUSED_VOCAB_MULTIPLE)
 
 
-def cuts_anything(config: LoadConfig) -> bool:
+def shards_anything(config: LoadConfig) -> bool:
     cut = any(part.size > 1 for kind, part in config._parts().items() if kind != "dp")
     return cut or config.expert_placement is not None
 

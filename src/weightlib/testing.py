@@ -102,7 +102,7 @@ def _check_coverage(planners: Sequence[Planner]) -> None:
 
 
 def _may_overlap(dim: Dim) -> bool:
-    """A placement may repeat experts, and a stretch is cut as its whole axis is."""
+    """A placement may repeat experts, and a stretch is sharded as its whole axis is."""
     return isinstance(dim, Experts | Stretch)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from weightlib.checkpoint import Storage, StoredTensor
 from weightlib.cluster.addresses import Addresses
-from weightlib.cluster.schedule import Schedule
+from weightlib.cluster.read_schedule import Schedule
 from weightlib.lazy.views import View
 
 

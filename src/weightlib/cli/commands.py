@@ -14,7 +14,7 @@ _OVERWRITE = "Replace what weightlib wrote in OUT before. Other files are never 
 _SHARD_SIZE = "The largest file of a standard checkpoint, such as 500MB; default: 5GB"
 
 
-class Settings(BaseModel):
+class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True, coerce_numbers_to_str=True)
 
     @field_validator("*", mode="before")
@@ -25,7 +25,7 @@ class Settings(BaseModel):
         return value
 
 
-class Log(Settings):
+class Log(Section):
     level: Literal["debug", "info", "warning", "error"] = Field(default="warning", description="How much to log")
     file: str | None = Field(default=None, description="Also log to this file; {rank} in its name becomes the rank")
 
@@ -35,7 +35,7 @@ class Log(Settings):
         return value.lower() if isinstance(value, str) else value
 
 
-class Command(Settings):
+class Command(Section):
     #: The positional arguments, with their help.
     arguments: ClassVar[dict[str, str]] = {"source": _SOURCE}
     #: The fields of `LoadConfig` that it also takes.
@@ -50,7 +50,7 @@ class Load(Command):
     load_options = tuple(LoadConfig.model_fields)
 
 
-class Plan(Command):
+class PlanCommand(Command):
     """Show the bytes of every rank, and the TP sizes that work, from headers alone."""
 
     load_options = tuple(LoadConfig.model_fields)
@@ -134,7 +134,8 @@ class Plugins(Command):
 
 
 COMMANDS: dict[str, type[Command]] = {
-    command.__name__.lower(): command for command in (Load, Plan, Inspect, Verify, Shard, Synth, Publish, Plugins)
+    command.__name__.removesuffix("Command").lower(): command
+    for command in (Load, PlanCommand, Inspect, Verify, Shard, Synth, Publish, Plugins)
 }
 #: The keys under `model` that have flags of their own.
 MODEL_FLAGS = {

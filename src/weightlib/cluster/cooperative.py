@@ -17,7 +17,7 @@ from weightlib.cluster.addresses import Addresses
 from weightlib.cluster.channel import Channel
 from weightlib.cluster.inbox import Inbox
 from weightlib.cluster.outbox import Outbox
-from weightlib.cluster.schedule import Schedule
+from weightlib.cluster.read_schedule import Schedule
 from weightlib.options import LoadConfig
 from weightlib.runtime import devices
 from weightlib.runtime.executor import Executor, survey

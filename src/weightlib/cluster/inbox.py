@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from weightlib.cluster.addresses import Addresses, Pattern
-from weightlib.cluster.schedule import Schedule, Spans
+from weightlib.cluster.read_schedule import Schedule, Spans
 from weightlib.lazy.tensor import Shape
 from weightlib.lazy.views import View, row_major
 from weightlib.runtime.memory import allocate

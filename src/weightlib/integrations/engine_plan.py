@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from weightlib.checkpoint import Presharded, Source
-from weightlib.options import LoadConfig, cuts_anything, value_changing_options
+from weightlib.options import LoadConfig, shards_anything, value_changing_options
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.resolving import plan_as_stored, plan_of, resolve, stored_outputs
@@ -23,7 +23,7 @@ def plan_for_engine(source: Source, options: LoadConfig) -> RankPlan:
     if not (isinstance(resolved, Presharded) or changes_tensors(options)):
         return plan_as_stored(resolved, options)
     plan = plan_of(resolved, options)
-    if options.layout != "checkpoint" or cuts_anything(options):
+    if options.layout != "checkpoint" or shards_anything(options):
         return plan
     is_ignored = any_of(options.ignore)
     # The other tensors of an ignored module go with it.

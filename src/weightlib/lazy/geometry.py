@@ -20,7 +20,7 @@ class Along(NamedTuple):
     axis: int
     elements: int = 1
     cells: int = 1
-    #: False keeps every cell, however the logical axis is cut.
+    #: False keeps every cell, however the logical axis is sharded.
     cut: bool = True
 
     def count(self, elements: int) -> int:
@@ -37,7 +37,7 @@ def cell_shape(geometry: Geometry, shape: Shape) -> Shape:
 
 
 def following(geometry: Geometry) -> list[tuple[int, Along]]:
-    """The axes that are cut with a logical axis, each with its position counted from the end."""
+    """The axes that are sharded with a logical axis, each with its position counted from the end."""
     return [(n - len(geometry), a) for n, a in enumerate(geometry) if isinstance(a, Along) and a.cut]
 
 

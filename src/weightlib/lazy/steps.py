@@ -36,7 +36,7 @@ class Result(NamedTuple):
 class Step:
     """`function(box, *operands)` gives a tile of each result from the matching tile of each operand.
 
-    Tiles are whole cells of every operand and result, so cuts of the results may fall anywhere. Operands
+    Tiles are whole cells of every operand and result, so splits of the results may fall anywhere. Operands
     arrive as contiguous tensors, which the function must not change. It is a module-level function or a
     `partial` of one, so that a plan pickles.
 

@@ -1,6 +1,6 @@
 """A tensor described as a patchwork of other tensors' parts.
 
-Cutting, fusing, transposing and padding only move patches, so each element of the result is written once.
+Sharding, fusing, transposing and padding only move patches, so each element of the result is written once.
 """
 
 from collections.abc import Sequence

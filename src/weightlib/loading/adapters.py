@@ -28,7 +28,7 @@ def load_lora(
     slots: Mapping[str, int] | None = None,
     **options: Unpack[LoadOptions],
 ) -> dict[str, LoraShare]:
-    """Each adapter's factors, cut and named as `load` with the same options cuts and names the weights.
+    """Each adapter's factors, sharded and named as `load` with the same options shards and names the weights.
 
     `adapters` maps names to sources, or lists names that the checkpoint has registered. Of the model in `source`,
     only headers are read, and the tensors that an adapter replaces.

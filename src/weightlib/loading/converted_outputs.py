@@ -6,7 +6,7 @@ from typing import Any
 
 from weightlib.conversions.tables import Conversion, ConversionTables
 from weightlib.errors import Problems
-from weightlib.options import cuts_anything
+from weightlib.options import shards_anything
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.weights.names import module_of
@@ -48,7 +48,7 @@ def convert_outputs(
 def _obstacle(plan: RankPlan, sources: Iterable[Output]) -> str | None:
     if any(output.packed for output in sources):
         return "cannot be done to packed weights: pass dequantize=True"
-    if cuts_anything(plan.config):
+    if shards_anything(plan.config):
         return "needs whole tensors: leave out the mesh, and give the module DTensors to load shares"
     return None
 

@@ -22,7 +22,7 @@ from weightlib.loading.staging import StagedUpdate, StagingArea
 from weightlib.loading.update import Update
 from weightlib.loading.write_plan import WritePlan
 from weightlib.lora.option import open_adapters
-from weightlib.options import NO_FAMILY, LoadConfig, cuts_anything
+from weightlib.options import NO_FAMILY, LoadConfig, shards_anything
 from weightlib.planner.absent import check_index
 from weightlib.planner.model import bind_model
 from weightlib.planner.planner import Planner, with_quantization
@@ -235,7 +235,7 @@ def _copy_of_embedding(resident: Resident, base: Base, planner: Planner) -> str 
     if len(tied) != 2:
         return None
     # Where this rank holds all of both, the load has already compared them.
-    was_compared = resident.shared and not resident.adapters and not cuts_anything(resident.options)
+    was_compared = resident.shared and not resident.adapters and not shards_anything(resident.options)
     return tied[1] if was_compared or base.are_equal(*tied) else None
 
 

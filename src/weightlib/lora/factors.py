@@ -66,7 +66,7 @@ class BlockUpdate:
         return None if tensor is None else tensor.shape
 
     def operand(self, name: str, *axes: int) -> Operand:
-        """One of the kind's `tensors`, for `step`. Each axis is `OUT`, `IN` or a size; the first two are cut."""
+        """One of the kind's `tensors`, for `step`. Each axis is `OUT`, `IN` or a size; the first two are sharded."""
         target, value = self.target, self.target.part(name)
         expected = (*self._stack, *(self.shape[axis] if axis < 0 else axis for axis in axes))
         if self.stored_shape(name) != expected:

@@ -22,7 +22,7 @@ _PREDICTS_TOKENS = re.compile("LM|PreTraining|Generation")
 
 
 def whole(*modules: str, ndim: int = 2) -> Extras:
-    """For a row's extras: modules that a checkpoint may have, and that are never cut."""
+    """For a row's extras: modules that a checkpoint may have, and that are never sharded."""
     return {f"{m}.{kind}?": [None] * axes for m in modules for kind, axes in (("weight", ndim), ("bias", 1))}
 
 

@@ -1,4 +1,4 @@
-"""Weights with a `merge_fun`, `process_fun` or split function: whole tensors are read, and cut afterwards."""
+"""Weights with a `merge_fun`, `process_fun` or split function: whole tensors are read, and sharded afterwards."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence

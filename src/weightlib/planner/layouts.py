@@ -13,7 +13,7 @@ from weightlib.planner.arranging import arranged
 from weightlib.planner.binding import Bound, BoundModule
 from weightlib.planner.lora_factors import part_names
 from weightlib.planner.outputs import Output, PackedModule
-from weightlib.planner.slicing import cut
+from weightlib.planner.slicing import shard_of
 from weightlib.splits import Dim, Mesh, Selection
 from weightlib.splits.fused import Fused, in_fused_order, in_stored_order, segments
 from weightlib.weights.contents import Component, Packed, Plain, is_ordinary_float
@@ -38,7 +38,7 @@ def lay_out(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
 def fused(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
     parts = [_one_stack(experts, bound.name) for experts in bound.parts]
     shares = [
-        cut(part.content, [in_fused_order(axis, mesh) for axis in part.axes], part.stored.is_stack, bound.name)
+        shard_of(part.content, [in_fused_order(axis, mesh) for axis in part.axes], part.stored.is_stack, bound.name)
         for part in parts
     ]
     checks = [check for share in shares for check in share.checks]
@@ -99,7 +99,7 @@ def as_stored(bound: Bound, mesh: Mesh, options: LoadConfig) -> LaidOut:
         if stored.experts is not None:
             local = sorted({e - stored.experts.start for e in selections[0] if e is not None and e in stored.experts})
             selections[0], picks = Selection.of(local), list(enumerate(local))
-        share = cut(part.content, selections, stored.is_stack, stored.label())
+        share = shard_of(part.content, selections, stored.is_stack, stored.label())
         checks += share.checks
         skip = stored.experts is not None
         modules = [module_of(name) for name in stored.own_names()]

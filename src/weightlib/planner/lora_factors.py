@@ -1,4 +1,4 @@
-"""Cuts factors as their weight is cut: B follows its rows, and A its columns."""
+"""Shards factors as their weight is sharded: B follows its rows, and A its columns."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -36,7 +36,7 @@ class _Pair(NamedTuple):
     values: Sequence[Lazy]
 
 
-def cut_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadConfig) -> Iterator[PlannedFactors]:
+def shard_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadConfig) -> Iterator[PlannedFactors]:
     is_fused = options.layout != "checkpoint"
     in_order = in_fused_order if is_fused else in_stored_order
     if len(bound.first.axes) < 2:

@@ -10,7 +10,7 @@ from weightlib.checkpoint import Checkpoint, StoredTensor
 from weightlib.collector import collector_paused
 from weightlib.errors import CheckpointError, ConfigError, DeclarationError, SplitError, WeightlibError, did_you_mean
 from weightlib.lora.open_adapter import OpenAdapter
-from weightlib.options import LoadConfig, cuts_anything
+from weightlib.options import LoadConfig, shards_anything
 from weightlib.planner.adapter_names import restate_adapters
 from weightlib.planner.binding import Bound
 from weightlib.planner.planner import Planner
@@ -68,7 +68,7 @@ def _bind_as_named(checkpoint: Checkpoint, options: LoadConfig, adapters: Sequen
 
 
 def needs_family(options: LoadConfig) -> bool:
-    return cuts_anything(options) or options.layout != "checkpoint" or options.quantize is not None
+    return shards_anything(options) or options.layout != "checkpoint" or options.quantize is not None
 
 
 def _may_load_as_stored(kind: type[Family], checkpoint: Checkpoint, options: LoadConfig) -> bool:

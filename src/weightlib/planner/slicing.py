@@ -29,7 +29,7 @@ class Dimensions:
                         self._users[dim] = module_of(part.stored.label())
 
     def check(self, mesh: Mesh, problems: Problems) -> None:
-        """Report each dimension that cannot be cut once, rather than for every weight that has it."""
+        """Report each dimension that cannot be sharded once, rather than for every weight that has it."""
         for dim, user in self._users.items():
             try:
                 dim.select(mesh)
@@ -41,7 +41,7 @@ class Dimensions:
         return all(dim.divides(mesh, mesh.part(dim).size) for dim in self.alignment)
 
 
-def cut(content: Plain | Packed, selections: Sequence[Selection], is_stack: bool, name: str) -> Plain | Packed:
+def shard_of(content: Plain | Packed, selections: Sequence[Selection], is_stack: bool, name: str) -> Plain | Packed:
     """The part of `content` at one selection for each logical axis."""
     if [selection.runs for selection in selections] == [(run,) for run in covering(content.shape)[0]]:
         return content

@@ -25,7 +25,7 @@ from weightlib.planner.callable_factors import (
     with_declared_axes,
 )
 from weightlib.planner.callables import CallableWeight
-from weightlib.planner.lora_factors import PlannedFactors, cut_factors
+from weightlib.planner.lora_factors import PlannedFactors, shard_factors
 from weightlib.planner.outputs import Output
 from weightlib.planner.planner import Planner
 from weightlib.planner.rank_plan import RankPlan
@@ -78,7 +78,7 @@ class UnmergedPlan:
             if isinstance(weight, CallableWeight):
                 self.identity_checks += identity_checks(adapter, bound, options, weight.config)
             for one in arranged(with_declared_axes(bound), options.layout):
-                self.factors += cut_factors(adapter, one, mesh, options)
+                self.factors += shard_factors(adapter, one, mesh, options)
         self._add_replaced(weight, bound, mesh, options, is_hooked)
 
     def _add_replaced(

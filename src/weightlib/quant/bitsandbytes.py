@@ -1,6 +1,6 @@
 """bitsandbytes: int8 rows, or NF4 and FP4 as a flattened matrix in blocks, described by JSON in a tensor.
 
-Double quantization packs the blocks' scales across rows. So to be cut or fused, a module gets its scales as the exact
+Double quantization packs the blocks' scales across rows. To be sharded or fused, a module gets its scales as the exact
 float32 values, in a state that bitsandbytes reads just the same.
 """
 

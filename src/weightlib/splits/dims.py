@@ -43,7 +43,7 @@ class Mesh:
         return found
 
     def part(self, dim: "Dim") -> Part:
-        """This rank's place in the parallelism that cuts `dim`."""
+        """This rank's place in the parallelism that shards `dim`."""
         return self.parts.get(dim.over, Part())
 
     def align(self, dim: "Dim") -> int:
@@ -53,7 +53,7 @@ class Mesh:
 
 @dataclass(frozen=True)
 class Dim:
-    """A dimension that every rank holds whole. Subclasses override `select` to cut it.
+    """A dimension that every rank holds whole. Subclasses override `select` to shard it.
 
     Private: `divides`.
     """
@@ -89,7 +89,7 @@ class Dim:
         )
 
     def divides(self, mesh: Mesh, ways: int) -> bool:
-        """Whether the dimension can be cut `ways` ways."""
+        """Whether the dimension can be sharded `ways` ways."""
         return True
 
 
@@ -116,14 +116,14 @@ class Even(Dim):
             remedy = "; or pass pad=True" * self.paddable + _UNPACK * (align > 1)
             raise self._refuse(mesh, f"{self.extent} does not divide into equal shares{groups}", remedy)
         if mesh.pad and self.paddable:
-            # Even uncut, gate and up fuse only in whole groups.
+            # Even unsharded, gate and up fuse only in whole groups.
             align = mesh.alignment.get(self, 1)
         return _padded_share(self.extent, part, part.size * align)
 
 
 @dataclass(frozen=True, init=False)
 class Heads(Dim):
-    """`count` heads of `width` elements, cut by whole heads.
+    """`count` heads of `width` elements, sharded by whole heads.
 
     With `replicate`, ranks that outnumber the heads share them, as key and value heads are shared.
 

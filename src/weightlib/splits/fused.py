@@ -24,7 +24,7 @@ class Segment(NamedTuple):
 
 
 class Fused:
-    """Named segments on one axis, each cut on its own: `Fused(q=heads, k=kv_heads, v=kv_heads)`.
+    """Named segments on one axis, each split on its own: `Fused(q=heads, k=kv_heads, v=kv_heads)`.
 
     `repeat` describes interleaved storage: the axis is `repeat` groups, each with its part of every segment.
     Segments stored in separate tensors take one `CkptWeightInfo` each. Nest a `Fused` where one of several

@@ -9,7 +9,7 @@ from weightlib.options import NO_FAMILY, LoadConfig, mesh_of
 from weightlib.planner.model import bind_model
 from weightlib.planner.resolving import plan_of, resolve
 from weightlib.splits import Dim, Even, Experts, Heads, Vocab
-from weightlib.tools.opening import read_in_place
+from weightlib.tools.any_folder import read_in_place
 from weightlib.tools.tensorfile import parse_size
 
 _EQUAL_SHARES = (Dim, Even, Experts, Heads, Vocab)

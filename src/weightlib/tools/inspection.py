@@ -14,7 +14,7 @@ from weightlib.planner.model import bind_model
 from weightlib.planner.planner import Planner
 from weightlib.planner.presharded import plan_presharded, read_manifest, written_mesh
 from weightlib.planner.resolving import plan_of, resolve_whole
-from weightlib.tools.opening import open_any, read_in_place
+from weightlib.tools.any_folder import open_any, read_in_place
 from weightlib.weights.contents import Packed
 from weightlib.weights.family import find_family
 from weightlib.weights.names import module_of

@@ -13,7 +13,7 @@ from weightlib.checkpoint.places.retry import describe, status_of, with_retries
 from weightlib.errors import CheckpointError, ConfigError, WriteError
 from weightlib.planner.presharded import read_manifest
 from weightlib.ranks import process_rank
-from weightlib.tools.opening import open_any
+from weightlib.tools.any_folder import open_any
 
 #: Left on the branch from another model, one of these would be read with the new files, or in their place.
 _DESCRIBES_WEIGHTS = re.compile(

@@ -18,7 +18,7 @@ from weightlib.keywords import LoadOptions
 from weightlib.lazy.tensor import Lazy
 from weightlib.loading.group import lone_executor
 from weightlib.lora.option import open_adapters
-from weightlib.options import NO_FAMILY, LoadConfig, cuts_anything, resolve_options
+from weightlib.options import NO_FAMILY, LoadConfig, resolve_options, shards_anything
 from weightlib.planner.manifest import FileRecord, Job, Manifest
 from weightlib.planner.model import bind_model
 from weightlib.planner.outputs import Output
@@ -87,7 +87,7 @@ def shard(
     planner = None if config.family == NO_FAMILY else bind_model(checkpoint, config, open_adapters(config.lora))
     plan = planner.plan() if planner else plan_of(checkpoint, config)
     recorded = recorded_options(config)
-    presharded = cuts_anything(config) or config.layout != "checkpoint"
+    presharded = shards_anything(config) or config.layout != "checkpoint"
     if presharded and shard_size is not None:
         raise ConfigError("shard_size is for a standard checkpoint, and each rank has its own file: leave it out")
 

@@ -18,8 +18,8 @@ from weightlib.planner.manifest import FileRecord, Manifest
 from weightlib.planner.presharded import read_manifest
 from weightlib.planner.resolving import plan_of, resolve
 from weightlib.runtime.executor import Executor
+from weightlib.tools.any_folder import Opened, open_any
 from weightlib.tools.files import replacing, writing
-from weightlib.tools.opening import Opened, open_any
 from weightlib.tools.scans import ArchiveScan, Checksum, TensorScan
 from weightlib.weights.names import any_of
 

@@ -21,7 +21,7 @@ def is_ordinary_float(dtype: torch.dtype) -> bool:
 
 @dataclass(frozen=True)
 class Component:
-    """One tensor of a quantized module. Its geometry decides how it is cut, and how segments fuse:
+    """One tensor of a quantized module. Its geometry decides how it is sharded, and how segments fuse:
 
     joined if it follows `OUT`, one value per segment if it is a scalar, and otherwise required to be equal.
     """
@@ -55,7 +55,7 @@ class QuantFormat:
     #: Scalars arrive as [1, 1] or [out, 1], and derived components do not arrive.
     decode: Callable[[Mapping[str, torch.Tensor], Shape], torch.Tensor] = field(compare=False)
     _: KW_ONLY
-    #: What cuts of [out, in] must be multiples of, beyond what the components need.
+    #: What splits of [out, in] must be multiples of, beyond what the components need.
     multiple: tuple[int, int] = (1, 1)
     #: The components keep the float weight's axis order, so they are [in, out] where the family's weights are.
     keeps_axis_order: bool = False

@@ -67,7 +67,7 @@ class Declaration:
     _: KW_ONLY
     #: For each axis: how it is split, a size for one that stays whole, or `None` for whole and of any size.
     split: Sequence[Axis | int | None] | None = None
-    #: Cuts the whole output, in place of `split`.
+    #: Shards the whole output, in place of `split`.
     split_func: Callable[[torch.Tensor, LoadConfig], torch.Tensor] | None = None
     #: Other sets of tensors that a checkpoint may hold in place of `weights`, such as stacked experts.
     alternatives: Sequence[Sequence[CkptWeightInfo]] = ()
@@ -82,7 +82,7 @@ class Declaration:
     #: For `load_lora`: each makes one factor from a list with that of each stored tensor.
     lora_a_process_func: Combine | None = None
     lora_b_process_func: Combine | None = None
-    #: For `load_lora`: each cuts one whole factor, and is called as either kind of `split_func`.
+    #: For `load_lora`: each shards one whole factor, and is called as either kind of `split_func`.
     lora_a_split_func: SplitFunction | None = None
     lora_b_split_func: SplitFunction | None = None
 

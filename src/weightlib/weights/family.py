@@ -51,7 +51,7 @@ class Family(Registered):
     roots: ClassVar[tuple[str, ...]] = ("model.", "")
     #: What follows the root in the name of every layer's tensors.
     layer_prefix: str = "layers."
-    #: Prefixes of the parts that are loaded as stored and never cut, such as a vision tower.
+    #: Prefixes of the parts that are loaded as stored and never sharded, such as a vision tower.
     towers: tuple[str, ...] = ()
     #: What parts of the declared tensors' names are stored as, such as {"self_attn.o_proj": "attention.wo"}.
     stored_names: Mapping[str, str] = {}

@@ -144,7 +144,7 @@ class Leaf(WeightModule):
         return ("weight",)
 
     def read(self, stored: StoredModule) -> Plain | Packed:
-        """Describe the whole of one of the weight's stored modules. Cutting and fusing come later."""
+        """Describe the whole of one of the weight's stored modules. Sharding and fusing come later."""
         raise NotImplementedError
 
     def pieces(self, stored: StoredModule) -> list[Lazy]:
