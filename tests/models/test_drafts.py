@@ -3,6 +3,7 @@
 transformers has neither, so each is made from a model's last layer, under the names that vLLM's loaders read.
 """
 
+import copy
 import re
 
 import pytest
@@ -39,6 +40,7 @@ V4 = {
     "hc_head_scale": ("hc_head.scale", [1]),
 }
 QWEN = joins("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+M3 = "language_model.model.mtp.layers.0."
 #: By type: which layer the draft is like, where it is stored, where its own tensors are, and by name what they become.
 MTP = {
     "deepseek_v32": (3, "model.layers.4.", "model.layers.4.", joins()),
@@ -47,8 +49,15 @@ MTP = {
     "glm4_moe_lite": (3, "model.layers.4.", "model.layers.4.", joins()),
     "glm_moe_dsa": (3, "model.layers.4.", "model.layers.4.", joins()),
     "hy_v3": (3, "model.layers.4.", "model.layers.4.", FINAL),
+    "mimo_v2_flash": (1, "model.mtp.layers.0.", "model.mtp.layers.0.", FINAL),
+    "step3p7": (1, "model.layers.4.", "model.layers.4.", joins(norm="transformer.shared_head.norm")),
+    "minimax_m3_vl": (3, f"{M3}transformer_layer.", M3, FINAL),
+    "hy_v4": (3, "model.layers.4.", "model.layers.4.", FINAL),
 }
 CHANGES = {
+    "mimo_v2_flash": {"mlp_layer_types": ["dense", "dense", "sparse", "sparse"]},
+    "step3p7": {"mlp_layer_types": ["dense", "dense", "sparse", "sparse"]},
+    "hy_v4": {"indexer_types": ["full"] * 4},
     "deepseek_v4": {"layer_types": ["sliding_attention"] * 4, "mlp_layer_types": ["hash_moe"] + ["moe"] * 3},
     "glm_moe_dsa": {"indexer_types": ["full"] * 4},
     "qwen3_next": {"layer_types": ["linear_attention", "full_attention"] * 2},
@@ -61,7 +70,11 @@ def saved_as_released(folder, name, **changes):
 
 
 def stored_layer(tensors, index):
-    return {found[1]: t for name, t in tensors.items() if (found := re.search(rf"layers\.{index}\.(.*)", name))}
+    return {
+        found[1]: t
+        for name, t in tensors.items()
+        if (found := re.search(rf"^(?!.*vision).*layers\.{index}\.(.*)", name))
+    }
 
 
 def own_tensors(table):
@@ -75,7 +88,9 @@ def own_tensors(table):
 
 def assert_drafts(tensors, config, draft, expected, **options):
     """`draft` holds the further stored tensors, and `expected` gives their fused shares from the model's."""
-    source = in_memory(tensors | draft, config | {"num_nextn_predict_layers": 1})
+    announcing = copy.deepcopy(config)
+    announcing.get("text_config", announcing)["num_nextn_predict_layers"] = 1
+    source = in_memory(tensors | draft, announcing)
     options |= RANK | {"layout": "fused"}
     model = wl.load(in_memory(tensors, config), **options)
     assert_same(wl.load(source, **options), model)
@@ -95,13 +110,18 @@ def test_a_speculative_layer(tmp_path, name):
     like, place, own_place, table = MTP[name]
     tensors, config = saved_as_released(tmp_path, name, **CHANGES.get(name, {}))
     stored, fused = own_tensors(table)
-    draft = prefixed(place, stored_layer(tensors, like)) | prefixed(own_place, stored)
+    layer = stored_layer(tensors, like)
+    if name == "mimo_v2_flash":
+        layer["pre_mlp_layernorm.weight"] = layer.pop("post_attention_layernorm.weight")
+    # HY 4's has no hyper-connections.
+    is_kept = re.compile("(?!.*(hc_|_hc))" if name == "hy_v4" else "").match
+    draft = prefixed(place, {k: t for k, t in layer.items() if is_kept(k)}) | prefixed(own_place, stored)
 
     def expected(model):
-        return prefixed("model.layers.4.", under(f"model.layers.{like}.", model) | fused)
+        return prefixed("model.layers.4.", {k: t for k, t in stored_layer(model, like).items() if is_kept(k)} | fused)
 
     experts = assert_drafts(tensors, config, draft, expected, ep_size=2, ep_rank=1).share.experts
-    assert experts[4] == experts[like]
+    assert experts.get(4) == experts.get(like)
 
 
 def test_nemotrons_speculative_module_is_two_layers(tmp_path):

@@ -19,13 +19,14 @@ from tests.models.releases import Release, as_regex
 from tests.zoo.catalog import CAUSAL
 
 FOLDER = Path(os.environ.get("WEIGHTLIB_RELEASES", os.devnull))
-RELEASES = sorted(
-    p.name.removesuffix("_config.json") for p in FOLDER.glob("*_config.json") if "_hf_quant" not in p.name
-)
+#: `Release` does not write gpt-oss's packed stacks, which tests/quant covers.
+RELEASES = [path.name.removesuffix("_config.json") for path in sorted(FOLDER.glob("*_config.json"))]
+RELEASES = [name for name in RELEASES if not re.search("_hf_quant|gpt-oss", name)]
 DEFAULTS = [
     *("cohere", "cohere2", "cohere2_moe", "glm4_moe_lite", "granite", "granitemoe", "granitemoehybrid", "hy_v3"),
     *("hy_v4", "kimi_linear", "lfm2", "lfm3", "mistral4", "mistral_large4", "olmo2", "olmo3", "qwen3_next"),
 ]
+CHANGES = {"granitemoehybrid": {"layer_types": ["mamba", "mamba", "mamba", "attention"] * 8}}
 #: One for each of block FP8, mixed ModelOpt, experts in stacks, and a default config.
 QUICK = ("Step-3.7-Flash-FP8", "Qwen3.6-27B-NVFP4", "gemma-4-26B-A4B", "granitemoe")
 #: An eighth of one of their FFNs is no whole number of quantization groups.
@@ -40,7 +41,7 @@ def cases(names):
 
 def release_of(name):
     if name in DEFAULTS:
-        return Release(json.loads(AutoConfig.for_model(name).to_json_string(use_diff=False)))
+        return Release(AutoConfig.for_model(name, **CHANGES.get(name, {})).to_dict())
     paths = (FOLDER / f"{name}{kind}_config.json" for kind in ("", "_hf_quant"))
     return Release(*(json.loads(path.read_text()) for path in paths if path.exists()))
 
@@ -49,10 +50,11 @@ def release_of(name):
 def test_a_rank_plans_an_eighth(name, tmp_path):
     release = release_of(name)
     size, source = release.write(tmp_path), wl.open_checkpoint(tmp_path)
-    options = {"tp_size": 8, "tp_rank": 7, "draft": True, "pad": bool(PADDED.search(name))}
+    ways = 4 if name == "glm4_moe_lite" else 8  # It has 20 heads.
+    options = {"tp_size": ways, "tp_rank": ways - 1, "draft": True, "pad": bool(PADDED.search(name))}
     plan = wl.plan(source, layout="fused", **options)
     assert bool(plan.quant) == bool(release.quant)
-    assert options["pad"] or size / 8 <= plan.nbytes < size / 5
+    assert options["pad"] or 1 <= plan.nbytes * ways / size < 1.6
     assert plan.share.heads.stop == release.family.heads.count
     if plan.share.experts:
         plan, count = wl.plan(source, ep_size=8, ep_rank=7, **options), release.family.experts.extent

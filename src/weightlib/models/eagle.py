@@ -48,6 +48,10 @@ class Eagle(DecoderRow):
         hidden = _unnested(checkpoint.config).hidden_size or 0
         return cls is Eagle and tuple(fc.shape) == (hidden, 2 * hidden)
 
+    def locate(self, checkpoint: Checkpoint) -> None:
+        super().locate(checkpoint)
+        self.like.locate(checkpoint)
+
     def inputs(self) -> Iterable[WeightModule]:
         yield parameter("model.embed_tokens.weight", self.vocab, self.hidden, optional=True)
         yield linear("model.fc", self.hidden, Dim(), bias=bool(self.stored_shape("fc.bias")), quantizable=False)

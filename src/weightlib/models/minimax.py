@@ -13,6 +13,7 @@ from weightlib.splits import Dim, Heads
 class MinimaxM2(MoeRow):
     model_types: ClassVar[tuple[str, ...]] = ("minimax_m2",)
     defaults = {"head_dim": 128}
+    other_keys = {"num_nextn_predict_layers": "num_mtp_modules"}
     stored_names = {
         "mlp.gate": "block_sparse_moe.gate|mlp.gate",
         "mlp.gate.e_score_correction_bias": "block_sparse_moe.e_score_correction_bias|mlp.e_score_correction_bias"
