@@ -110,3 +110,19 @@ def test_any_function_can_be_the_loader():
 def test_bad_arguments(module, options, message):
     with pytest.raises(wl.ConfigError, match=message):
         load_traced(module, {"a": torch.ones(2)}, **options)
+
+
+@pytest.mark.parametrize("trace", [False, True])
+@pytest.mark.parametrize(
+    "convert", [lambda t: t, lambda t: t + 1, lambda t: (t + 1).half()], ids=["as is", "sum", "cast"]
+)
+def test_an_overflow_in_the_engines_own_cast_is_refused(trace, convert):
+    module = torch.nn.Linear(2, 1, bias=False, dtype=torch.float16)
+
+    def load_weights(pairs):
+        for _, tensor in pairs:
+            module.weight.copy_(convert(tensor))
+
+    load_traced(module, {"weight": torch.tensor([[6e4, -torch.inf]])}, load_weights=load_weights, trace=trace)
+    with pytest.raises(wl.WeightlibError, match=r"weight.*overflows"):
+        load_traced(module, {"weight": torch.tensor([[1e5, 0.0]])}, load_weights=load_weights, trace=trace)

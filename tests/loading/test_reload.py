@@ -276,3 +276,29 @@ def test_other_heads_of_the_same_shapes_are_refused(models, tmp_path):
     tiny.save_llama(tmp_path / "narrow", num_attention_heads=8, num_key_value_heads=4, head_dim=4)
     with pytest.raises(wl.CheckpointError, match="other heads"):
         wl.load(models[0]).reload(tmp_path / "narrow")
+
+
+@pytest.mark.parametrize("dequantize", [False, True])
+@pytest.mark.parametrize("partial", [False, True])
+def test_an_update_by_name_heeds_its_own_quantization_config(partial, dequantize):
+    folder = sample("quant/gptq-v2-int3")
+    config, tensors = json.loads((folder / "config.json").read_text()), dict(wl.load(folder))
+
+    def source(**changes):
+        settings = config["quantization_config"] | changes
+        return wl.open_checkpoint(tensors, config=config | {"quantization_config": settings})
+
+    weights = wl.load(folder, dequantize=dequantize)
+    weights.reload(source(damp_percent=0.5), partial=partial)
+    if partial or not dequantize:
+        with pytest.raises(wl.CheckpointError, match="gptq_v2"):
+            weights.reload(source(checkpoint_format="gptq", format="gptq"), partial=partial)
+    tiny.assert_same(weights, wl.load(folder, dequantize=dequantize))
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_an_update_by_name_heeds_its_own_heads(models, partial):
+    old, _, tensors = models
+    config = tiny.llama_config(num_attention_heads=8, num_key_value_heads=4, head_dim=4)
+    with pytest.raises(wl.CheckpointError, match="other heads"):
+        wl.load(old).reload(wl.open_checkpoint(tensors, config=config), partial=partial)

@@ -7,7 +7,7 @@ import transformers
 import weightlib as wl
 from tests.lora import adapters
 from tests.models.stored import assert_same_fused, in_memory, read
-from tests.support.tiny import assert_same
+from tests.support.tiny import assert_same, save
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -39,6 +39,13 @@ def test_a_reload_may_come_in_the_other_orientation(form, is_released):
     weights = wl.load(in_memory(base, config), **options)
     weights.reload(iter(update.items()) if form == "stream" else update, partial=form == "partial")
     assert_same(weights, wl.load(in_memory(update, config), **options))
+
+
+def test_stored_orientation_is_kept_when_files_come_in_the_other(tmp_path):
+    (_, first, config), (state, released, _) = qwen3_vl_moe(6), qwen3_vl_moe(6)
+    weights = wl.load(save(tmp_path / "released", first, config))
+    weights.reload(save(tmp_path / "resaved", state, config | {"transformers_version": "5.3.0"}))
+    assert_same(weights, released)
 
 
 def test_a_stream_cannot_change_the_orientation_of_a_square_stack():

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import weightlib as wl
+from tests.lora import adapters
 from tests.models.stored import in_memory, read
 from tests.support import tiny
 from tests.support.tiny import assert_same
@@ -78,3 +79,37 @@ def test_an_embedding_model_that_was_saved_through_the_base_class():
 def test_a_lost_head_names_the_way_through():
     with pytest.raises(wl.CheckpointError, match=r"lm_head\.weight is missing.*ignore="):
         wl.plan(in_memory(BODY, CONFIG))
+
+
+@pytest.mark.parametrize("options", [{}, FUSED], ids=str)
+@pytest.mark.parametrize("task", ["SequenceClassification", "ConditionalGeneration"])
+def test_a_multimodal_models_head_is_no_tower(task, options):
+    config = {"model_type": "llava", "architectures": [f"LlavaFor{task}"], "text_config": CONFIG}
+    towers = {"vision_tower.fc.weight": torch.ones(2, 2), "vision_head.weight": torch.ones(2, 2)}
+    text = {f"language_model.{name}": tensor for name, tensor in TENSORS.items()}
+    source = in_memory(text | towers | {"score.weight": torch.ones(1, HIDDEN)}, config)
+    assert wl.load(source, **options).keys() - wl.load(source, vision=False, **options).keys() == towers.keys()
+    assert ["score.weight" in wl.load(source, pp_size=2, pp_rank=n, **options) for n in (0, 1)] == [False, True]
+
+
+@pytest.mark.parametrize("tower", ["vision_tower.fc.weight", "model.vision_tower.fc.weight"])
+def test_a_tower_does_not_pass_for_a_head(tower):
+    source = in_memory(BODY | {tower: torch.ones(2, 2)}, CONFIG | {"architectures": ["LlamaForEmbedding"]})
+    with pytest.raises(wl.ConfigError, match=r"vision=False.*ignore="):
+        wl.plan(source, vision=False)
+    assert_same(wl.load(source, ignore="vision_tower"), BODY)
+
+
+def test_a_reward_model_that_is_named_like_a_base_model():
+    extra = {"regression_layer.weight": torch.randn(3, HIDDEN)}
+    source = in_memory(BODY | extra, CONFIG | {"architectures": ["LlamaRewardModel"]})
+    assert_same(wl.load(source, **FUSED), fused_body() | extra)
+
+
+def test_an_adapters_head_that_the_model_lacks_can_be_ignored():
+    factors = adapters.pair(adapters.Q, (HIDDEN, HIDDEN))
+    source, adapter = in_memory(TENSORS, CONFIG), adapters.in_memory(factors | {"score.weight": torch.ones(1, HIDDEN)})
+    with pytest.raises(wl.AdapterError, match=r"score\.weight.*ignore="):
+        wl.plan(source, lora=adapter)
+    assert_same(wl.load(source, lora=adapter, ignore="^score"), wl.load(source, lora=adapters.in_memory(factors)))
+    assert wl.load_lora(source, {"a": adapter}, ignore="^score")["a"]

@@ -118,7 +118,7 @@ class EngineRun:
         outputs = (output for plan in self._plans for output in plan.each_output(executor))
         if self._trace:
             for output in outputs:
-                self._offered.append(output.name)
+                self._offer(output.name)
                 yield output.name, self._tracer.placeholder(output)
             return
         with closing(stream(outputs, executor, CPU)) as pairs:
@@ -127,8 +127,12 @@ class EngineRun:
                     pair = next(pairs, None)
                 if pair is None:
                     return
-                self._offered.append(pair[0])
+                self._offer(pair[0])
                 yield pair
+
+    def _offer(self, name: str) -> None:
+        self._offered.append(name)
+        self._tracer.latest = name
 
     def _replace_kept_placeholders(self, module: nn.Module) -> None:
         """An engine may keep a loaded tensor instead of copying it."""

@@ -8,13 +8,14 @@ from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
-from weightlib.checkpoint import Checkpoint, Source, StoredTensor, open_checkpoint
+from weightlib.checkpoint import Checkpoint, ModelConfig, Source, StoredTensor, open_checkpoint
 from weightlib.errors import CheckpointError, ConfigError, at_resource_limits
 from weightlib.keywords import ReloadOptions
 from weightlib.lazy.feed import Feed
 from weightlib.lazy.storage import Pieces
 from weightlib.loading.base import Base, pinned
 from weightlib.loading.group import LoadGroup
+from weightlib.loading.incoming_config import check_same_meaning
 from weightlib.loading.incoming_names import Spellings
 from weightlib.loading.incoming_stream import IncomingStream, Stream
 from weightlib.loading.resident import Resident
@@ -151,7 +152,8 @@ def _prepare(
         write_plan = WritePlan(resident, plan) if fed is None else FedPlan(resident, plan, fed)
     except CheckpointError:
         # Outputs in this layout take their names from the source, and a trainer stacks what the files held apart.
-        if options.layout == "checkpoint" and resident.base is not None and not plan.checkpoint.files:
+        keeps_config = not plan.checkpoint.files or _facts(plan.model_config) == _facts(resident.model_config)
+        if options.layout == "checkpoint" and resident.base is not None and keeps_config:
             with suppress(CheckpointError):
                 return _by_name(resident, whole, partial, options, changed)
         raise
@@ -174,6 +176,11 @@ def _forms(checkpoint: Checkpoint) -> dict[str, object]:
     return {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.tensors.items()}
 
 
+def _facts(config: ModelConfig | None) -> object:
+    """What a config says of its model, however it is spelt."""
+    return config and (config.model_dump(exclude={"raw", "dtype"}), config.rope_parameters)
+
+
 def _by_name(
     resident: Resident,
     source: Source | IncomingStream | None,
@@ -188,6 +195,7 @@ def _by_name(
         incoming = open_checkpoint(source, revision=options.revision)
         check_index(incoming, resident.model_config, options)
         update.receive(incoming, source)
+        check_same_meaning(incoming, write_plan.plan.checkpoint, update.replaced.keys(), options)
         if not partial:
             update.require_all()
     return update

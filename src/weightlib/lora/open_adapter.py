@@ -17,7 +17,7 @@ from weightlib.models.conventions import ROOT_MODULES, without_old_levels
 from weightlib.splits import Vocab
 from weightlib.weights.family import TEXT, Family
 from weightlib.weights.module import Selector, Variant
-from weightlib.weights.names import Names
+from weightlib.weights.names import Names, any_of
 
 
 class AdapterVariant(Variant):
@@ -135,13 +135,15 @@ class OpenAdapter(Selector):
         self._used.add(entry.parts[part].name)
         return entry.parts[part]
 
-    def check_all_used(self, whole_model: bool = True) -> None:
+    def check_all_used(self, whole_model: bool = True, ignore: Iterable[str] = ()) -> None:
         """Unless `whole_model`, tensors that other declarations may use are let pass."""
+        is_ignored = any_of(ignore)
         problems = [
             f"{tensor.name} in {self.name} {self._why_unused(entry, part)}"
             for entry in self.entries
             for part, tensor in entry.parts.items()
             if tensor.name not in self._used
+            and (entry in self._owners or not is_ignored(entry.name))
             and (whole_model or (entry in self._owners and not (part == B_BIAS and self.config.lora_bias)))
         ]
         if problems:
@@ -191,7 +193,10 @@ class OpenAdapter(Selector):
                 "Save the model with its weights untied, or merge the adapter with PEFT"
             )
         if entry not in self._owners:
-            return f"has no target: the model has no {entry.name}. Check that the adapter was trained on this model"
+            return (
+                f"has no target: the model has no {entry.name}. Check that the adapter was trained on this model, "
+                "or list that name in ignore="
+            )
         if part == B_BIAS and self.config.lora_bias:
             return "cannot be merged, as the model's module has no bias. Serve the adapter unmerged, with load_lora"
         return "is not called for by the adapter's config. Use the config that was saved with these tensors"

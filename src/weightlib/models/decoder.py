@@ -9,7 +9,14 @@ from typing import Any, ClassVar
 from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.errors import ConfigError
 from weightlib.models.blocks import ATTENTION, LAYER, MLP, cache_scales, linear, norm, parameter
-from weightlib.models.task_heads import TASK_HEAD, is_base_model, is_causal, is_for_another_task
+from weightlib.models.task_heads import (
+    OTHER_MODALITY,
+    TASK_HEAD,
+    announces_other_heads,
+    is_base_model,
+    is_causal,
+    is_for_another_task,
+)
 from weightlib.splits import Dim, Even, Fused, Heads, Vocab
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
@@ -218,14 +225,15 @@ class Decoder(Family):
 
     def is_outside(self, name: str) -> bool:
         heads = tuple(head.removesuffix("weight") for head in self.stored_head)
-        return self.is_wrapped and not name.startswith((self._root, *heads)) and not re.search(MTP_MODULE, name)
+        if not self.is_wrapped or name.startswith((self._root, *heads)) or re.search(MTP_MODULE, name):
+            return False
+        return not TASK_HEAD.match(name) or bool(OTHER_MODALITY.search(name))
 
     def is_task_head(self, name: str) -> bool:
         if TASK_HEAD.match(name):
             return True
-        # Where the config announces another class, its heads may have any name.
         own = (self._root or self.layer_prefix, *(head.removesuffix("weight") for head in self.stored_head))
-        return not is_causal(self.config) and not name.startswith(own)
+        return announces_other_heads(self.config) and not name.startswith(own)
 
     def draft_patterns(self) -> Iterable[str]:
         """Speculative layers are in a module of their own, or numbered on from the model's."""

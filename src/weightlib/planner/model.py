@@ -93,8 +93,7 @@ def _bind(
     planner = Planner(checkpoint, options, adapters, quant, family)
     ignored = list(options.ignore)
     if family is None:
-        if not options.vision:
-            check_no_towers(checkpoint, options)
+        check_no_towers(checkpoint, options, checkpoint.tensors)
         planner.layers = range((config and config.num_hidden_layers) or 0)
         _add_as_stored(planner, checkpoint.tensors)
     else:
@@ -104,10 +103,13 @@ def _bind(
         if _may_load_as_stored(type(family), checkpoint, options) and not planner.problems:
             # Under any other root, the first release knew no family and so left nothing out.
             is_ignored = any_of(ignored if family.strict and planner.names.root[1] in family.roots else options.ignore)
-            _add_as_stored(planner, [name for name in checkpoint.tensors if not is_ignored(name)])
+            claimed = planner.names.claimed
+            undeclared = [name for name in checkpoint.tensors if name not in claimed and not is_ignored(name)]
+            check_no_towers(checkpoint, options, undeclared)
+            _add_as_stored(planner, undeclared)
     for adapter in adapters:
         with planner.problems.collect():
-            adapter.check_all_used()
+            adapter.check_all_used(ignore=options.ignore)
     reason = (
         f"no weight of this {config.model_type if config else 'unknown'} model uses it. Check that the config belongs "
         "to these files. If the model works without it, list it in ignore=; family='none' loads every tensor as stored"
@@ -167,6 +169,7 @@ def _add_task_heads(planner: Planner, family: Family) -> None:
         is_ignored = any_of(family.ignored())
         heads = [name for name in names.tensors.keys() - names.claimed if family.is_task_head(name)]
         stored = sorted(name for name in heads if not is_ignored(name))
+        check_no_towers(planner.checkpoint, options, stored)
         _add_as_stored(planner, stored, keep=options.pp_rank == options.pp_size - 1)
 
 

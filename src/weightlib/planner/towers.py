@@ -1,23 +1,26 @@
 """Refuses `vision=False` where no family says which tensors are the towers'."""
 
 import re
+from collections.abc import Iterable
 
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import ConfigError
+from weightlib.models.task_heads import OTHER_MODALITY
 from weightlib.options import LoadConfig
 from weightlib.weights.names import any_of
 
-_OTHER_MODALITY = re.compile(r"vision|visual|image|video|audio|speech|multi_?modal|(^|[._])(vit|vpm|mm)([._]|$)")
 _LAYER_NUMBER = re.compile(r"\.\d+\.")
 
 
-def check_no_towers(checkpoint: Checkpoint, options: LoadConfig) -> None:
-    """Names and configs can show that there is a tower, but not where it ends."""
+def check_no_towers(checkpoint: Checkpoint, options: LoadConfig, undeclared: Iterable[str]) -> None:
+    """Names and configs can show that there is a tower among the `undeclared` tensors, but not where it ends."""
+    if options.vision:
+        return
     is_ignored = any_of(options.ignore)
-    names = [name for name in checkpoint.tensors if not is_ignored(name)]
-    found = {name[: match.end()] for name in names if (match := _OTHER_MODALITY.search(name))}
+    names = [name for name in undeclared if not is_ignored(name)]
+    found = {name[: match.end()] for name in names if (match := OTHER_MODALITY.search(name))}
     sections = checkpoint.config.raw if checkpoint.config else {}
-    if not found and any(key.endswith("_config") and _OTHER_MODALITY.search(key) for key in sections):
+    if not found and any(key.endswith("_config") and OTHER_MODALITY.search(key) for key in sections):
         stacks = {name[: match.start()] for name in names if (match := _LAYER_NUMBER.search(name))}
         found = stacks if len(stacks) > 1 else found
     if found:

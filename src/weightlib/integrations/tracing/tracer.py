@@ -53,6 +53,8 @@ class Tracer:
         self.traced: set[str] = set()
         #: The stored tensors that had to be real, each with the operator that needed it.
         self.fallbacks: dict[str, str] = {}
+        #: The latest stored tensor that the engine was given, which a real tensor most likely comes from.
+        self.latest = ""
         self.lock = threading.RLock()
 
     def placeholder(self, item: Output) -> Placeholder:
@@ -170,10 +172,23 @@ class Tracer:
             if torch.Tag.inplace_view in func.tags:
                 self.writes.expose(tensor)
             self.writes.settle(tensor)
+        self._check_cast(func.overloadpacket, args, kwargs)
         written = [args[n] if n < len(args) else kwargs.get(name) for n, name in _written_arguments(func)]
         if torch.Tag.inplace_view not in func.tags and not all(map(self.writes.note, tensors_in(tuple(written), {}))):
             return written[0] if func._schema.returns else None
         return func(*args, **kwargs)
+
+    def _check_cast(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The engine's own casts of real tensors. One to a narrower type than float16 may be meant to saturate."""
+        if operator is aten.copy_:
+            source, dtype = args[1], args[0].dtype
+        elif operator is aten._to_copy:
+            source, dtype = args[0], kwargs.get("dtype")
+        else:
+            return
+        if dtype == torch.float16 and isinstance(source, torch.Tensor) and is_plain(source):
+            with unobserved():
+                refuse_overflow(source, dtype, f"{self.latest}, or a tensor before it")
 
 
 @cache
