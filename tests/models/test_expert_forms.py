@@ -48,6 +48,20 @@ def test_stored_orientation_is_kept_when_files_come_in_the_other(tmp_path):
     assert_same(weights, released)
 
 
+@pytest.mark.parametrize("width", [6, 8, 16])
+def test_a_module_is_filled_from_either_orientation_though_a_stack_be_square(width):
+    *forms, config = qwen3_vl_moe(width)
+    vision = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8, "deepstack_visual_indexes": []}
+    vision |= {"out_hidden_size": 16, "num_position_embeddings": 4}
+    model = transformers.Qwen3VLMoeForConditionalGeneration(
+        transformers.Qwen3VLMoeConfig(text_config=config, vision_config=vision)
+    )
+    state, released = ({n.replace("model.", "model.language_model."): t for n, t in form.items()} for form in forms)
+    for tensors in (released, state):
+        wl.load_into(model, tensors, ignore="visual")
+        assert_same({name: model.state_dict()[name] for name in state}, state)
+
+
 def test_a_stream_cannot_change_the_orientation_of_a_square_stack():
     state, released, config = qwen3_vl_moe(8)
     weights = wl.load(in_memory(released, config), layout="fused")

@@ -13,7 +13,9 @@ TEXT = {"model.layers.0.mlp.gate.weight": torch.ones(2, 4, dtype=torch.bfloat16)
 CLOSE = torch.tensor([4.001, 4.004])
 
 
-@pytest.mark.parametrize("last", ["gate.e_score_correction_bias", "expert_bias", "router_bias", "gate.bias", "A_log"])
+@pytest.mark.parametrize(
+    "last", ["gate.e_score_correction_bias", "expert_bias", "router_bias", "balancing_biases", "gate.bias", "A_log"]
+)
 def test_router_biases_and_decay_rates_stay_float32(last):
     name = f"model.layers.0.mlp.{last}"
     source = in_memory(TEXT | {name: CLOSE, "model.norm.weight": CLOSE}, CONFIG)
@@ -37,3 +39,10 @@ def test_vision_false_is_refused_where_no_family_knows_the_tower(tower, config):
         wl.load(source, vision=False)
     assert_same(wl.load(source, vision=False, ignore=tower), TEXT)
     assert_same(wl.load(in_memory(TEXT, CONFIG | config), vision=False), TEXT)
+
+
+@pytest.mark.parametrize(("prefix", "last"), [("net.", "weight"), ("base_model.model.", "base_layer.weight")])
+def test_a_reload_names_a_prefix_that_no_family_can_drop(prefix, last):
+    given = {prefix + name.removesuffix("weight") + last: tensor for name, tensor in TEXT.items()}
+    with pytest.raises(wl.CheckpointError, match=f"prefix '{prefix}'"):
+        wl.load(in_memory(TEXT, CONFIG)).reload(given)

@@ -29,6 +29,11 @@ class Conversion:
         operations = " and ".join(type(operation).__name__ for operation in self.converter.operations)
         return f"transformers makes {self.target} from {next(iter(self.sources))} with {operations}"
 
+    @property
+    def transposes_by_shape(self) -> bool:
+        """Whether it transposes only what does not fit as it is, and so never what is square."""
+        return any(getattr(operation, "check_dims", False) for operation in self.converter.operations)
+
     def apply(self, values: Mapping[str, Lazy]) -> dict[str, Lazy]:
         """The results, by the model's names for them. Nothing is read."""
         converter = copy.deepcopy(self.converter)

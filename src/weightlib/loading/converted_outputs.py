@@ -54,5 +54,9 @@ def _obstacle(plan: RankPlan, sources: Iterable[Output]) -> str | None:
 
 
 def _results(conversion: Conversion, sources: Mapping[str, Output]) -> dict[str, Output]:
-    values = conversion.apply({name: output.value for name, output in sources.items()})
+    stored = {name: output.value for name, output in sources.items()}
+    if conversion.transposes_by_shape:
+        # The family knows the orientation even of a square stack, from the shape of the other.
+        stored |= {name: stored[name].transposed() for name, output in sources.items() if output.transposed}
+    values = conversion.apply(stored)
     return {name: Output(name, module_of(name), "weight", value.shape, value) for name, value in values.items()}

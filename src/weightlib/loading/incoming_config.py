@@ -41,5 +41,6 @@ def _formats(checkpoint: Checkpoint, given: Collection[str], options: LoadConfig
         stored.label(): f"{content.format.name} {dict(content.format.params)}"
         for bound in bind_model(checkpoint, whole).bound
         for stored, content, *_ in bound.modules
-        if isinstance(content, Packed) and any(name in given for name in stored.own_names())
+        if isinstance(content, Packed)
+        if any(name in given for component in content.tensors for name in stored.own_names(component))
     }

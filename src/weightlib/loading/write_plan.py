@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
+from weightlib.checkpoint.wrappers import PEFT_PREFIX, peft_state_refusal
 from weightlib.errors import CheckpointError, Problems
 from weightlib.lazy.sources import by_leading_index, sources
 from weightlib.lazy.tensor import Lazy, Patch
@@ -152,8 +153,22 @@ def _matched(resident: Resident, plan: RankPlan) -> tuple[dict[str, Output], dic
                     f"the new source gives {key}, which has no place in memory. {AFRESH}, or list it in ignore="
                 )
             )
+    if problems and not matched:
+        _refuse_prefix(resident, plan)
     problems.raise_any()
     return matched, shared
+
+
+def _refuse_prefix(resident: Resident, plan: RankPlan) -> None:
+    """No family has said what may precede the names, so a prefix can only be pointed out."""
+    first = next(iter(plan.outputs), "")
+    prefixes = (first[: n + 1] for n, character in enumerate(first) if character == ".")
+    if first.startswith(PEFT_PREFIX) and any(".base_layer." in name for name in plan.outputs):
+        raise peft_state_refusal(plan.checkpoint.name)
+    if prefix := next((prefix for prefix in prefixes if first.removeprefix(prefix) in resident.outputs), None):
+        raise CheckpointError(
+            f"the names in {plan.checkpoint.name} have the prefix {prefix!r}, unlike the loaded ones: remove it"
+        )
 
 
 def _tie_checks(outputs: Mapping[str, Output], shared: Mapping[str, str]) -> Iterator[Lazy]:

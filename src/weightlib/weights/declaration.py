@@ -15,7 +15,7 @@ from weightlib.weights.split_functions import KeywordSplit, SplitFunction, takes
 
 Combine = Callable[[list[torch.Tensor]], torch.Tensor]
 #: Router biases and decay rates. Rounding one that is stored in float32 changes which experts are chosen, or a state.
-_STAYS_FLOAT32 = re.compile(r"(correction_bias|(^|\.)(expert_bias|router_bias|[Aa]_log))$")
+_STAYS_FLOAT32 = re.compile(r"(correction_bias|(^|\.)(expert_bias|router_bias|balancing_biases|[Aa]_log))$")
 _FUNCTIONS = ("process_fun", "split_func", *(f"lora_{f}_{step}_func" for f in "ab" for step in ("process", "split")))
 
 
