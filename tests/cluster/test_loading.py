@@ -193,3 +193,13 @@ def filling(group, source, device):
 def test_load_into(job, tmp_path, device):
     save_llama(tmp_path)
     assert_read_once(job.run(filling, tmp_path, device), tmp_path)
+
+
+@pytest.mark.parametrize(("architecture", "model_type"), [("llama", "llama"), ("gemma3", "gemma3_text")])
+def test_a_gguf_file(job, tmp_path, architecture, model_type):
+    from tests.gguf_files.writing import Type, converted, tiny_model, write
+
+    path = write(
+        tmp_path / "m.gguf", architecture, *converted(tiny_model(model_type), architecture), lambda _: Type.Q8_0
+    )
+    assert sum(job.run(compare_with_alone, path, None, size=2, tp_size=2, dequantize=True)) <= path.stat().st_size

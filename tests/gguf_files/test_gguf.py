@@ -15,8 +15,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import weightlib as wl
 from tests.gguf_files.writing import Type, converted, tiny_model, write
+from tests.integrations.engines import TensorParallelLlama
 from tests.lora.adapters import Q, assert_close, in_memory, pair
+from tests.support.http_server import WebServer
 from weightlib import tools
+from weightlib.integrations import load_traced
 from weightlib.testing import check_laws
 
 ARCHITECTURES = {
@@ -116,6 +119,10 @@ def test_the_other_entry_points(tmp_path, architecture):
     assert wl.load(tmp_path / "ranks", **SHARE).dequantize(module).equal(wl.load(plain, **SHARE).dequantize(module))
     tools.shard(path, tmp_path / "packed")
     same(wl.load(tmp_path / "packed", **VALUES), wl.load(plain))
+    held = wl.load(plain, ignore=["o_proj.bias"])  # The test's engine cannot take that one.
+    engine = TensorParallelLlama({name: tensor.shape for name, tensor in held.items()}, 0, 1)
+    load_traced(engine, path, ignore=["o_proj.bias"], **VALUES)
+    same({name.replace("/", "."): tensor for name, tensor in engine.held.items()}, held)
     weights = wl.load(path, **SHARE, **VALUES)
     assert_close(weights.reload(lora=lora), wl.load(plain, lora=lora, **SHARE))
 
@@ -127,9 +134,26 @@ def test_the_other_entry_points(tmp_path, architecture):
 
 def test_a_rank_reads_its_share_from_a_url(tmp_path):
     path = saved(tmp_path / "model.gguf")
-    weights = wl.load(f"local://{path}", pp_size=2, pp_rank=1)
-    same(weights, wl.load(path, pp_size=2, pp_rank=1))
-    assert weights.stats.bytes_read < 0.7 * path.stat().st_size
+    with WebServer() as server:
+        server.put("model.gguf", path.read_bytes())
+        same(wl.load(f"{server.url}/model.gguf", pp_size=2, pp_rank=1), wl.load(path, pp_size=2, pp_rank=1))
+        assert server.bytes_sent() < 0.7 * path.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("stated", "expected"),
+    [
+        ({"scaling.type": "none", "scaling.factor": 2.0}, None),
+        ({"scale_linear": 2.0}, {"rope_type": "linear", "factor": 2.0}),
+        (
+            {"scaling.type": "yarn", "scaling.factor": 4.0, "scaling.original_context_length": 64},
+            {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+        ),
+    ],
+)
+def test_a_stated_rope_scaling(tmp_path, stated, expected):
+    path = saved(tmp_path / "m.gguf", metadata={f"llama.rope.{key}": value for key, value in stated.items()})
+    assert wl.open_checkpoint(path).config.get("rope_scaling") == expected
 
 
 @pytest.mark.parametrize("small_first_shard", [False, True])

@@ -179,6 +179,23 @@ def test_a_bad_group_index_never_reaches_a_kernel(tmp_path):
     assert "outside 0 to" in same_error(wl.QuantError, tiny.save(tmp_path, tensors, config), dequantize=True)
 
 
+@pytest.mark.parametrize(
+    ("kind", "shapes"),
+    [
+        ("IA3", {"ia3_l": (32, 1)}),
+        ("LOHA", {"hada_w1_a": (32, 2), "hada_w1_b": (2, 32), "hada_w2_a": (32, 2), "hada_w2_b": (2, 32)}),
+        ("LOKR", {"lokr_w1": (4, 2), "lokr_w2_a": (8, 2), "lokr_w2_b": (2, 16)}),
+    ],
+)
+def test_adapters_with_no_pair(tmp_path, kind, shapes):
+    tiny.save_llama(tmp_path, attention_bias=True)
+    # Small integers, whose products are exact in any order.
+    tensors = {f"{inputs.ADAPTED[0]}.{name}": torch.randint(-3, 4, shape).float() for name, shape in shapes.items()}
+    check(tmp_path, lora=in_memory(tensors, peft_type=kind), **TP2)
+    diverged = in_memory({name: tensor * torch.nan for name, tensor in tensors.items()}, peft_type=kind)
+    assert "NaN" in same_error(wl.AdapterError, tmp_path, lora=diverged)
+
+
 def test_a_plugins_step_gets_cpu_tensors(tmp_path):
     class Clipped(wl.LoraWeight):
         peft_types, options = ("LORA",), ("clip",)

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 import weightlib as wl
 from tests.lora.adapters import Q, assert_close, train
+from weightlib import tools
 
 LINEARS = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "down_proj"]}
 LYCORIS = LINEARS | {"r": 3, "alpha": 5, "module_dropout": 0.1}
@@ -38,6 +39,10 @@ def test_each_share_equals_pefts_merge(saved, tmp_path, kind):
     base, whole = wl.load(folder), wl.load(merged)
     halves = {name: (base[name] + whole[name]) / 2 for name in base if "up_proj" not in name}
     assert_close({name: t for name, t in wl.load(folder, lora=(adapter, 0.5)).items() if name in halves}, halves)
+    live = wl.load(folder)
+    assert_close(live.reload(lora=adapter), whole)
+    assert_close(live.reload(lora=None), base, tolerance=0)
+    assert tools.verify(adapter).problems == () and tools.inspect(adapter).kind == "adapter"
     with pytest.raises(wl.AdapterError, match=f"peft_type {kind.split()[0].upper()}.*Merge it"):
         wl.load_lora(folder, {"a": adapter})
 

@@ -106,10 +106,12 @@ class Architecture:
             if len(factors) != width // 2 or not isinstance(base, float) or not all(f > 0 for f in (base, *factors)):
                 raise self.refusal(f"{ROPE_FACTORS} or rope.freq_base does not describe heads of {width}")
             return _scaling_with(factors, base, self.get("context_length"))
-        if (kind := self.get("rope.scaling.type", "none")) == "none":
+        # As in llama.cpp, a factor with no type is linear.
+        factor = self.get("rope.scaling.factor") or self.get("rope.scale_linear")
+        if not factor or (kind := self.get("rope.scaling.type", "linear")) == "none":
             return None
         original = self.get("rope.scaling.original_context_length")
-        scaling = {"rope_type": kind, "factor": self.get("rope.scaling.factor")}
+        scaling = {"rope_type": kind, "factor": factor}
         return scaling | ({"original_max_position_embeddings": original} if original else {})
 
 

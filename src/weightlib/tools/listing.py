@@ -38,6 +38,9 @@ class Registration(NamedTuple):
 
 
 def registrations() -> list[Registration]:
+    # A load imports these sources only when it needs them.
+    from weightlib.checkpoint.places import hub, web  # noqa: F401
+
     listed, seen = [], {AdapterVariant, *(root for root, _ in _KINDS.values())}
     packages = _Packages()
     for kind, (root, names_of) in _KINDS.items():
