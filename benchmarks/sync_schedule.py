@@ -21,10 +21,9 @@ from benchmarks.checkpoints import default_folder, prepare
 from weightlib.collector import collector_paused
 from weightlib.lazy.feed import PeerMemory
 from weightlib.loading.parameters import chunk_of
-from weightlib.runtime.tasks import tasks_for
 from weightlib.sync.catalog import Assembly, Catalog
 from weightlib.sync.fetching import Fetching
-from weightlib.sync.schedule import rounds_of
+from weightlib.sync.schedule import KeptSchedule, only_copies
 
 TRAINERS, SERVERS = 256, 128
 LAYOUTS = {
@@ -68,7 +67,8 @@ def schedule(catalogs, options):
     plan = wl.plan(checkpoint, layout="fused", device="meta", **options)
     with collector_paused():
         fills = [o.fill(torch.empty(o.shape, dtype=o.dtype, device="meta")) for o in plan.outputs.values()]
-        rounds, _ = rounds_of(list(tasks_for(fills)))
+        assert all(only_copies(value, parsed) for value, _ in fills)
+        rounds = KeptSchedule(fills).rounds(fills)
         json.dumps(fetching._orders(rounds))
     return plan, rounds
 

@@ -234,3 +234,15 @@ def test_a_tied_tensor_travels_once_in_a_partial_update():
     sync.send(lambda receiver, _: weights.reload(receiver, partial=True))
     assert weights.stats.bytes_received == table[weights.share.vocab].nbytes
     assert weights["model.embed_tokens.weight"][weights.share.vocab].eq(1).all()
+
+
+def test_the_schedule_is_worked_out_once_whether_an_update_is_staged_or_not(monkeypatch):
+    state = tiny.llama_tensors(CONFIG)
+    sync, weights = Sync([state]), fresh(state, CONFIG, **FUSED)
+    sync.send(lambda receiver, _: weights.reload(receiver))
+    monkeypatch.delattr("weightlib.sync.receiver.KeptSchedule")
+    monkeypatch.delattr("weightlib.loading.reload.plan_of")
+    for seed, update in enumerate([weights.reload, lambda receiver: weights.stage(receiver).commit()]):
+        nudge(state, 0.5, seed)
+        sync.send(lambda receiver, _, update=update: update(receiver))
+        tiny.assert_same(weights, fresh(state, CONFIG, **FUSED))

@@ -11,7 +11,7 @@ from weightlib.errors import ConfigError
 if TYPE_CHECKING:
     from weightlib.checkpoint import Checkpoint
     from weightlib.runtime.executor import Executor
-    from weightlib.runtime.tasks import Task
+    from weightlib.runtime.tasks import Fill, Task
 
 
 class Feed(ABC):
@@ -35,6 +35,10 @@ class Feed(ABC):
     @abstractmethod
     def wait_for_others(self) -> None:
         """Return when no rank has failed so far."""
+
+    @abstractmethod
+    def fetch_copies(self, fills: Sequence["Fill"], executor: "Executor") -> list["Fill"]:
+        """Do the fills that only copy the senders' memory, on a schedule that is kept. Returns the others."""
 
     @abstractmethod
     def run(self, tasks: Sequence["Task"], executor: "Executor") -> None:

@@ -218,7 +218,7 @@ def _take(patch: Patch, axis: int, wanted: Run, position: int) -> list[Patch]:
     return [Patch(source, new, axes, at) for new, at in _taken(runs, axes[axis], corner, axis, wanted, position)]
 
 
-@lru_cache(maxsize=1024)  # Every layer asks the same.
+@lru_cache(maxsize=16384)  # Every layer asks the same, for each of a trainer's shards.
 def _taken(
     runs: tuple[Run, ...], along: int, corner: Shape, axis: int, wanted: Run, position: int
 ) -> Sequence[tuple[tuple[Run, ...], Shape]]:

@@ -73,6 +73,7 @@ class LoadGroup:
         options = plan.config
         if self._feed is not None:
             self._feed.wait_for_others()
+            return Executor(options.reader, compute=options.compute, feed=self._feed)
         if self._ranks is None:
             return lone_executor(options, options.progress)
         checkpoint = plan.checkpoint if source is None else source

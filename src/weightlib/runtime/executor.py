@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 
 from weightlib.collector import collector_paused
-from weightlib.lazy.feed import PeerMemory
+from weightlib.lazy.feed import Feed, PeerMemory
 from weightlib.lazy.storage import Storage, StoredTensor, read_bytes
 from weightlib.lazy.tensor import Lazy
 from weightlib.lazy.views import row_major, strides_of
@@ -31,8 +31,11 @@ _PARALLEL_DOWNLOADS = 4
 class Executor:
     """Runs one load. `bytes_read` adds up over its calls, and a device's streams and buffers are kept between them."""
 
-    def __init__(self, method: str = "auto", progress: bool = False, compute: str = "auto") -> None:
+    def __init__(
+        self, method: str = "auto", progress: bool = False, compute: str = "auto", feed: Feed | None = None
+    ) -> None:
         self.bytes_read = 0
+        self._feed = feed
         self._method = method
         self._progress = progress
         self._compute = compute
@@ -47,6 +50,8 @@ class Executor:
     def fill(self, fills: Iterable[Fill]) -> None:
         """Write each lazy tensor into its target, after the work on this thread's stream, and wait for the writes."""
         fills = [(lazy, target.detach()) for lazy, target in fills if not target.is_meta]
+        if self._feed is not None:
+            fills = self._feed.fetch_copies(fills, self)
         with collector_paused():
             tasks = list(tasks_for(fills))
         self.run(tasks)

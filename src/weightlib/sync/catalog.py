@@ -2,10 +2,11 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, NamedTuple
+from math import prod
+from typing import Any, TypeAlias
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -17,7 +18,7 @@ from weightlib.lazy.feed import PeerMemory
 from weightlib.lazy.sources import Substitution, sources
 from weightlib.lazy.steps import reshape
 from weightlib.lazy.tensor import Lazy, Patch, Shape, covering, patchwork
-from weightlib.lazy.tiling import Block, cells
+from weightlib.lazy.tiling import Block, Cell, cells
 from weightlib.lora.option import Adapter
 from weightlib.options import LoadConfig
 from weightlib.planner.model import bind_model
@@ -32,12 +33,10 @@ BLOCK_SPACING = 1 << 62
 _NAME = "the senders' model"
 
 
-class ListedTensor(NamedTuple):
-    dtype: DTypeName
-    shape: Counts
-    laid_out: Counts
-    #: For each block: its number, its corner, its sizes, and its strides unless it is contiguous.
-    blocks: list[tuple[Count, Counts, Counts, Counts | None]]
+#: Its number, its corner, its sizes, and its strides unless it is contiguous.
+ListedBlock: TypeAlias = tuple[Count, Counts, Counts, Counts | None]
+#: As `HeldTensor`. Plain tuples are validated far sooner, and a large trainer lists hundreds of thousands.
+ListedTensor: TypeAlias = tuple[DTypeName, Counts, Counts, list[ListedBlock]]
 
 
 class Catalog(BaseModel):
@@ -65,13 +64,13 @@ def publish(holdings: Holdings, dtype: torch.dtype | None, delta: bool) -> tuple
     blocks: list[tuple[str, torch.Tensor]] = []
 
     def listed(name: str, held: HeldTensor) -> ListedTensor:
-        entries = []
+        entries: list[ListedBlock] = []
         for corner, view in held.blocks:
             key = (view.device, view.data_ptr(), view.dtype, view.shape, view.stride())
             if (number := numbers.setdefault(key, len(blocks))) == len(blocks):
                 blocks.append((name, view))
             entries.append((number, corner, tuple(view.shape), None if view.is_contiguous() else view.stride()))
-        return ListedTensor(dtype_name(held.dtype), held.shape, held.laid_out, entries)
+        return dtype_name(held.dtype), held.shape, held.laid_out, entries
 
     def all_listed(tensors: Mapping[str, HeldTensor]) -> dict[str, ListedTensor]:
         return {name: listed(name, held) for name, held in tensors.items()}
@@ -150,29 +149,31 @@ class Assembly:
         return tensors
 
     def _whole(self, name: str, holders: Sequence[tuple[PeerMemory, ListedTensor]]) -> Lazy:
-        first = holders[0][1]
-        dtype, shape = dtype_of(first.dtype), first.laid_out
+        first = holders[0][1][:3]
+        dtype, whole_shape, shape = dtype_of(first[0]), first[1], first[2]
         for peer, listed in holders:
-            if listed[:3] != first[:3]:
+            if listed[:3] != first:
                 raise CheckpointError(
-                    f"{name} is {list(first.shape)} {first.dtype} on {self._name_ranks([holders[0][0].rank])}, but "
-                    f"{list(listed.shape)} {listed.dtype} on {self._name_ranks([peer.rank])}: a plain tensor must be "
+                    f"{name} is {list(whole_shape)} {first[0]} on {self._name_ranks([holders[0][0].rank])}, but "
+                    f"{list(listed[1])} {listed[0]} on {self._name_ranks([peer.rank])}: a plain tensor must be "
                     "whole on each rank that has it, so pass shards as DTensors"
                 )
-        held = [(peer, *block) for peer, listed in holders for block in listed.blocks]
-        blocks = tuple([Block(corner, sizes) for _, _, corner, sizes, _ in held])
-        has_strides = all(strides is None or len(strides) == len(shape) for *_, strides in held)
-        is_sound = is_possible_shape(shape) and torch.Size(shape).numel() == torch.Size(first.shape).numel()
-        if not (is_sound and has_strides and _lie_in(shape, blocks)):
+        held = [(peer, block) for peer, listed in holders for block in listed[3]]
+        has_strides = all(block[3] is None or len(block[3]) == len(shape) for _, block in held)
+        is_sound = is_possible_shape(shape) and prod(shape) == prod(whole_shape) and has_strides
+        found = _cells_of(shape, tuple([block[1:3] for _, block in held])) if is_sound else None
+        if found is None:
             raise CheckpointError(f"the senders describe {name} wrongly: run one version of weightlib on all ranks")
         patches = []
-        for cell, candidates in cells(shape, blocks):
+        for cell, candidates in found:
             if not candidates:
                 raise CheckpointError(
                     f"no sender holds {name}{cell}: put every rank that has a shard of the model in the group"
                 )
-            n = candidates[0] if len(candidates) == 1 else self._least_asked(cell, {n: held[n][:2] for n in candidates})
-            peer, number, corner, sizes, strides = held[n]
+            n = candidates[0]
+            if len(candidates) > 1:
+                n = self._least_asked(cell, {n: (held[n][0], held[n][1][0]) for n in candidates})
+            peer, (number, corner, sizes, strides) = held[n]
             block = StoredTensor(name, dtype, sizes, peer, number * BLOCK_SPACING, strides)
             # Under the first of its names, so that tied tensors compare equal.
             block = self._blocks.setdefault(block[1:], block)
@@ -181,7 +182,7 @@ class Assembly:
                 runs = tuple([Run(at - start, size) for at, size, start in zip(*cell, corner, strict=True)])
             patches.append(Patch(block, runs, axes, cell.corner))
         whole = Lazy(shape, dtype, tuple(patches))
-        return whole if shape == first.shape else reshape(whole, first.shape)
+        return whole if shape == whole_shape else reshape(whole, whole_shape)
 
     def _least_asked(self, cell: Block, holders: Mapping[int, tuple[PeerMemory, int]]) -> int:
         key = (cell, *holders.items())
@@ -193,9 +194,11 @@ class Assembly:
         return self._chosen[key]
 
 
-@lru_cache(maxsize=256)
-def _lie_in(shape: Shape, blocks: Collection[Block]) -> bool:
-    return all(block.lies_in(shape) for block in blocks)
+@lru_cache(maxsize=256)  # Every layer asks the same.
+def _cells_of(shape: Shape, boxes: tuple[tuple[Shape, Shape], ...]) -> Sequence[Cell] | None:
+    """`None` unless all the boxes, each a corner and sizes, lie in the tensor."""
+    blocks = tuple([Block(*box) for box in boxes])
+    return cells(shape, blocks) if all(block.lies_in(shape) for block in blocks) else None
 
 
 def _cast(checkpoint: Checkpoint, dtype: torch.dtype) -> Checkpoint:

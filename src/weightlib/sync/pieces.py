@@ -9,7 +9,7 @@ from math import prod
 from typing import Annotated, NamedTuple
 
 import torch
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from weightlib.checkpoint import limits
 
@@ -19,7 +19,11 @@ FULL = FAILED = -1
 NO_VERSION, NO_DELTAS = 0, -1
 _ALONE_BYTES = 256 << 10
 _ALIGNMENT = 16
-_DTYPES = {str(v).removeprefix("torch."): v for v in vars(torch).values() if isinstance(v, torch.dtype)}
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
+}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -27,14 +31,12 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def dtype_of(name: str) -> torch.dtype:
-    if name not in _DTYPES or name.startswith(("qint", "quint")):
-        raise ValueError(f"{name[:40]!r} is not a dtype")
     return _DTYPES[name]
 
 
 Count = Annotated[int, Field(ge=0, lt=2**59)]
 Counts = Annotated[tuple[Count, ...], Field(max_length=2 * limits.MAX_AXES)]
-DTypeName = Annotated[str, AfterValidator(lambda name: dtype_name(dtype_of(name)))]
+DTypeName = Annotated[str, Field(pattern=f"^({'|'.join(_DTYPES)})$")]
 
 
 class Piece(NamedTuple):

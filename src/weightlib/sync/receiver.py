@@ -15,12 +15,13 @@ from weightlib.errors import ConfigError, at_resource_limits
 from weightlib.lazy.feed import Feed, PeerMemory, not_on_offer
 from weightlib.runtime.devices import CPU
 from weightlib.runtime.executor import Executor
+from weightlib.runtime.reader import Reader
 from weightlib.runtime.routing import destinations
-from weightlib.runtime.tasks import Task
+from weightlib.runtime.tasks import Fill, Task
 from weightlib.sync.catalog import Assembly, Catalog
 from weightlib.sync.fetching import Fetching
 from weightlib.sync.link import Link
-from weightlib.sync.schedule import rounds_of
+from weightlib.sync.schedule import KeptSchedule, Round, only_copies, rounds_of
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -39,6 +40,9 @@ class Receiver(Feed):
         self._assembled_from: dict[int, bytes] = {}
         self._peers: set[PeerMemory] = set()
         self._last_succeeded = False
+        #: Those of the transfer under way so far, and of the one before.
+        self._schedules: list[KeptSchedule] = []
+        self._last_schedules: list[KeptSchedule] = []
         #: Ends the transfer under way, and the thread that began it.
         self._ending: contextlib.ExitStack | None = None
         self._turns = threading.RLock()
@@ -71,26 +75,45 @@ class Receiver(Feed):
     def wait_for_others(self) -> None:
         self._fetching.sit_out(is_done=False)
 
+    def fetch_copies(self, fills: Sequence[Fill], executor: Executor) -> list[Fill]:
+        copies: list[Fill] = []
+        others: list[Fill] = []
+        with collector_paused():
+            for fill in fills:
+                (copies if only_copies(fill[0], self._peers) else others).append(fill)
+            if not copies:
+                return others
+            last = self._last_schedules[len(self._schedules) :][:1]
+            self._schedules.append(last[0] if last and last[0].is_for(copies) else KeptSchedule(copies))
+            rounds = self._schedules[-1].rounds(copies)
+        with executor.reading(()) as reader:
+            self._fetch(rounds, {target.device for _, target in copies}, executor, reader)
+        return others
+
     def run(self, tasks: Sequence[Task], executor: Executor) -> None:
         read = [tensor for task in tasks for tensor in task.sources()]
-        if self._ending is None:
-            raise not_on_offer()
         if not self._peers.issuperset(t.storage for t in read if isinstance(t.storage, PeerMemory)):
             raise ConfigError(
                 "the senders' tensors have changed since this source was opened: pass the Receiver itself"
             )
         with collector_paused():
             rounds, local = rounds_of(tasks)
-        with self._fetching_turns, executor.reading(read) as reader, torch.inference_mode():
-            try:
-                if rounds:
-                    devices = {device for task in tasks for device in destinations(task)}
-                    # An accelerator, if any data is for one.
-                    self._fetching.fetch(rounds, min(devices, key=lambda d: (d == CPU, str(d))), executor, reader)
-            finally:
-                self.bytes_received = self._fetching.bytes_received
+        with executor.reading(read) as reader, torch.inference_mode():
+            if rounds:
+                self._fetch(rounds, {device for task in tasks for device in destinations(task)}, executor, reader)
             if local:
                 executor.perform(local, reader)
+
+    def _fetch(self, rounds: Sequence[Round], devices: set[torch.device], executor: Executor, reader: Reader) -> None:
+        if self._ending is None:
+            raise not_on_offer()
+        # An accelerator, if any data is for one.
+        device = min(devices, key=lambda device: (device == CPU, str(device)))
+        with self._fetching_turns, torch.inference_mode():
+            try:
+                self._fetching.fetch(rounds, device, executor, reader)
+            finally:
+                self.bytes_received = self._fetching.bytes_received
 
     def __reduce__(self) -> NoReturn:
         raise ConfigError("a Receiver belongs to its process, so it cannot be pickled or copied")
@@ -99,6 +122,7 @@ class Receiver(Feed):
     def _transferring(self) -> Iterator[None]:
         link, last_succeeded = self._link, self._last_succeeded
         self._last_succeeded, self.bytes_received = False, 0
+        self._schedules, self._last_schedules = [], self._schedules
         with link.together(), at_resource_limits():
             catalogs = link.gather("open")
             self._catalogs |= {rank: catalogs[rank] for rank in link.senders if catalogs[rank]}
