@@ -5,6 +5,7 @@ import torch
 
 import weightlib as wl
 from tests.models.stored import in_memory
+from tests.support import tiny
 from tests.support.tiny import assert_same
 from weightlib.integrations import iter_weights
 
@@ -46,3 +47,16 @@ def test_a_reload_names_a_prefix_that_no_family_can_drop(prefix, last):
     given = {prefix + name.removesuffix("weight") + last: tensor for name, tensor in TEXT.items()}
     with pytest.raises(wl.CheckpointError, match=f"prefix '{prefix}'"):
         wl.load(in_memory(TEXT, CONFIG)).reload(given)
+
+
+@pytest.mark.parametrize("absent", ["lm_head.weight", "model.embed_tokens.weight", None])
+def test_a_type_that_the_first_release_loaded_as_stored_keeps_its_ties_as_stored(absent):
+    config = tiny.llama_config(model_type="granite")
+    tensors = tiny.llama_tensors(config)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    stored = {name: tensor for name, tensor in tensors.items() if name != absent}
+    weights = wl.load(in_memory(stored, config | {"tie_word_embeddings": True}))
+    assert_same(weights, stored)
+    if absent is None:
+        update = {"lm_head.weight": -stored["lm_head.weight"]}
+        assert_same(weights.reload(update, partial=True), stored | update)

@@ -240,7 +240,7 @@ def _copy_of_embedding(resident: Resident, base: Base, planner: Planner) -> str 
     """The name of a tied head that is stored too, and equal."""
     modules = (bound.first.stored for bound in planner.bound)
     tied = [stored.label() for stored in modules if stored.info.ties and not stored.borrowed_from and stored.header()]
-    if len(tied) != 2:
+    if len(tied) != 2 or not planner.applies_ties:
         return None
     # Where this rank holds all of both, the load has already compared them.
     was_compared = resident.shared and not resident.adapters and not shards_anything(resident.options)

@@ -107,6 +107,8 @@ def _bind(
             undeclared = [name for name in checkpoint.tensors if name not in claimed and not is_ignored(name)]
             check_no_towers(checkpoint, options, undeclared)
             _add_as_stored(planner, undeclared)
+            # It tied nothing either, but an adapter for one of the two needs both.
+            planner.applies_ties = family.strict or bool(adapters)
     for adapter in adapters:
         with planner.problems.collect():
             adapter.check_all_used(ignore=options.ignore)

@@ -20,7 +20,7 @@ from weightlib.planner.outputs import Output, declared_twice
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.share import Share, reductions_of, share_of
 from weightlib.planner.slicing import Dimensions
-from weightlib.planner.ties import find_ties
+from weightlib.planner.ties import Ties, find_ties
 from weightlib.runtime.devices import check_device
 from weightlib.splits import Mesh
 from weightlib.weights.family import DRAFT, TEXT, Family
@@ -56,6 +56,8 @@ class Planner:
         self.kept: list[Bound | CallableWeight] = []
         #: By kept weight: the `_postprocess` hooks around it, outermost first.
         self.hooks: dict[str, Sequence[ClassHook]] = {}
+        #: If not, each stored tensor is an output of its own, and no other is made.
+        self.applies_ties = True
         #: Checks that belong to no output.
         self.checks: list[Lazy] = []
         self._ignored_outputs: list[str] = []
@@ -140,9 +142,11 @@ class Planner:
             outputs, checks, tied = self._laid_out()
             callables = self._late_weights(outputs, checks)
             self.problems.raise_any()
-            ties = find_ties(tied, self.options)
+            ties = find_ties(tied, self.options) if self.applies_ties else Ties()
             for weight, output in tied:
-                is_unstored = weight.first.stored.borrowed_from and output.name in ties.aliases
+                is_unstored = weight.first.stored.borrowed_from and (
+                    output.name in ties.aliases or not self.applies_ties
+                )
                 if is_unstored and self.options.layout == "checkpoint":
                     del outputs[output.name]
             names = self.names
