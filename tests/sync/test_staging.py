@@ -75,6 +75,16 @@ def test_an_update_is_void_once_the_weights_have_changed(change):
     tiny.assert_same(weights, before)
 
 
+def test_a_commit_does_not_hide_what_a_later_failure_left_stale():
+    weights = fresh(OLD, CONFIG, **SHARE)
+    update = weights.stage({"model.norm.weight": NEW["model.norm.weight"]}, partial=True)
+    with pytest.raises(wl.StaleWeightsError):
+        weights.reload([(K_PROJ, NEW[K_PROJ]), ("unknown", torch.ones(1))], partial=True)
+    with pytest.raises(wl.ConfigError, match="stage it again"):
+        update.commit()
+    tiny.assert_same(weights.reload(lora=None), fresh(OLD, CONFIG, **SHARE))
+
+
 def test_a_commit_mends_stale_weights():
     weights = fresh(OLD, CONFIG, **SHARE)
     with pytest.raises(wl.StaleWeightsError):

@@ -87,9 +87,12 @@ class StagedUpdate:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.discard()
 
-    def _state(self, names: Iterable[str]) -> Sequence[int]:
-        tensors = (self._resident.destination.tensors[name] for name in names)
-        return [self._resident.updates, *(tensor._version for tensor in tensors if not tensor.is_inference())]
+    def _state(self, names: Iterable[str]) -> Sequence[object]:
+        """A commit clears what is stale, and mends only what was stale when it was staged."""
+        destination = self._resident.destination
+        tensors = (destination.tensors[name] for name in names)
+        stale = {name: frozenset(regions) for name, regions in destination.stale.items()}
+        return [self._resident.updates, stale, *(tensor._version for tensor in tensors if not tensor.is_inference())]
 
 
 def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
