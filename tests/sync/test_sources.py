@@ -11,6 +11,8 @@ import weightlib as wl
 from tests.support import models, tiny
 from tests.support.samples import DATA
 from tests.sync.ranks import Sync, fresh, nudge
+from weightlib.sync.deltas import Snapshots
+from weightlib.sync.pieces import NO_VERSION, Piece
 
 CONFIG = tiny.llama_config()
 FUSED = {"tp_size": 2, "layout": "fused"}
@@ -99,6 +101,31 @@ def test_a_peft_model_arrives_as_its_forward_pass_sees_it(extra):
         Sync([model.state_dict()])
     state = {name: t for name, t in model.state_dict().items() if "lora_" not in name and ".idle." not in name}
     tiny.assert_same(Sync([state], config=base.config).send(loader(**FUSED))[0], merged)
+
+
+@pytest.mark.parametrize("kind", ["IA3", "LoHa", "LoKr", "OFT", "Lora"])
+def test_other_kinds_of_adapter_are_merged_or_refused_by_name(kind):
+    base = models.build(models.tiny_config("llama"))
+    own = {"IA3": {"feedforward_modules": ["down_proj"]}, "OFT": {"oft_block_size": 4}}.get(kind, {"r": 2})
+    own |= {"init_lora_weights": "pissa"} if kind == "Lora" else {}
+    settings = getattr(peft, f"{kind}Config")(target_modules=["q_proj", "down_proj"], **own)
+    model = peft.get_peft_model(copy.deepcopy(base), settings)
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.data = torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+    if kind == "OFT":
+        with pytest.raises(wl.AdapterError, match="OFT"):
+            Sync([model])
+        return
+    (weights,) = Sync([model]).send(loader(**FUSED))
+    torch.testing.assert_close(dict(weights), dict(fresh(model.merge_and_unload().state_dict(), base.config, **FUSED)))
+
+
+def test_what_was_read_before_the_first_send_is_no_basis_for_a_delta():
+    snapshots, piece, values = Snapshots(), Piece(0, 0, (64,), (1,), "float32"), torch.arange(64.0)
+    for version in (0, 1):
+        data, is_delta = snapshots.answer(piece, values, "values", version, held=NO_VERSION)
+        assert not is_delta and piece.typed(data).equal(values)
+        snapshots.end_send(version)
 
 
 def replicate(source, old_ranks, new_ranks, **shared):

@@ -78,8 +78,9 @@ class AdapterConfig(BaseModel):
     def read(cls, raw: Mapping[str, Any], where: str) -> "AdapterConfig":
         given = {key: getattr(value, "value", value) for key, value in raw.items() if value is not None}
         shared = cls.model_fields.keys() - {"where", "special", "has_targets", "targeting", "kind"}
-        if "alpha" in given and str(given.get("peft_type", "LORA")).upper() != "LORA":
-            given.setdefault("lora_alpha", given["alpha"])
+        if str(given.get("peft_type", "LORA")).upper() != "LORA":
+            # Other kinds call it alpha, and write a rank of 0 for none.
+            given = {"lora_alpha": given.get("alpha")} | given | ({"r": None} if given.get("r") == 0 else {})
         # A set's order differs between processes, and ranks compare their adapters' settings.
         given = {key: sorted(value, key=str) if isinstance(value, set) else value for key, value in given.items()}
         special = {str(key): value for key, value in given.items() if key not in shared and key not in _INERT and value}

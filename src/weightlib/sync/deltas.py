@@ -13,7 +13,7 @@ import torch
 from weightlib.runtime.convert import convert
 from weightlib.runtime.devices import CPU
 from weightlib.runtime.memory import allocate
-from weightlib.sync.pieces import Piece, as_bytes, dtype_of
+from weightlib.sync.pieces import NO_VERSION, Piece, as_bytes, dtype_of
 
 _STRETCH = 1 << 16
 #: A delta that is larger than this part of the values does not repay its scattering.
@@ -54,7 +54,7 @@ class Snapshots:
             delta = _advance(snapshot.values, self._current(piece, window, name), dtype_of(piece.dtype).itemsize)
             snapshot = _Snapshot(version, snapshot.values, snapshot.version, delta)
         self._by_piece[piece] = snapshot
-        if snapshot.delta is not None and snapshot.previous == held:
+        if snapshot.delta is not None and snapshot.previous == held != NO_VERSION:
             return snapshot.delta, True
         return snapshot.values, False
 

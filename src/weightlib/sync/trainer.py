@@ -70,20 +70,25 @@ def _with_adapters(model: nn.Module, tensors: dict[str, HeldTensor], config: dic
     parts = {clean_name(f"{name}."): part for name, part in model.named_modules(remove_duplicate=False)}
     configs: dict[str, Any] = next((found for part in parts.values() if (found := _own(part, "peft_config"))), {})
     applied: dict[str, dict[str, HeldTensor]] = {adapter: {} for adapter in sorted(configs)}
+    # Each PEFT layer names its tensors. Those of a kind that no plugin merges go along too, and are refused by name.
+    kinds = {own for part in parts.values() for own in getattr(type(part), "adapter_layer_names", ())}
+    factors = re.compile(rf"\.({'|'.join(map(re.escape, kinds))})\.(?P<adapter>[^.]+)")
     in_use = {}
     for name, held in tensors.items():
-        if found := _ADAPTERS_OWN.search(name):
+        if found := _ADAPTERS_OWN.search(name) or factors.search(name):
             if found["adapter"] not in configs:
                 raise AdapterError(f"the sender's module has no config for the adapter of {name}: pass the PeftModel")
             if not _is_applied(found["adapter"], parts[name[: found.start() + 1]]):
                 continue
-            if _LORA.search(name):
+            if _LORA.search(name) or found.re is factors:
                 applied[found["adapter"]][name] = held
                 continue
         in_use[name] = held
     # PEFT keeps lists of modules as sets, whose order differs from rank to rank.
     settings = (json.loads(json.dumps(configs[adapter].to_dict(), default=_listed)) for adapter in applied)
-    adapters = [(own | {"modules_to_save": None}, held) for own, held in zip(settings, applied.values(), strict=True)]
+    # The trained modules are in the base that is sent, and so is what PiSSA and its like did to it.
+    settled = {"modules_to_save": None, "init_lora_weights": True}
+    adapters = [(own | settled, held) for own, held in zip(settings, applied.values(), strict=True)]
     return Holdings(_unwrapped(in_use), config, adapters)
 
 
