@@ -247,3 +247,19 @@ def test_without_the_package_the_error_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "gguf", None)
     with pytest.raises(wl.CheckpointError, match=r"weightlib\[gguf\]"):
         wl.plan(path)
+
+
+@pytest.mark.parametrize("share", [{}, SHARE], ids=["whole", "share"])
+def test_a_packed_embedding_stays_tied_when_dequantized(tmp_path, share):
+    packed, plain = (saved(tmp_path / f"{kind.name}.gguf", "gemma3", kind) for kind in (Type.Q8_0, Type.F32))
+    found, expected = wl.load(packed, **share, **VALUES), wl.load(plain, **share)
+    assert found.keys() == expected.keys() and found.stats.bytes_kept == expected.stats.bytes_kept
+    adapter = in_memory(pair("lm_head", (70, 64)))
+    found, expected = (wl.load(path, **share, **VALUES, lora=adapter) for path in (packed, plain))
+    assert_close(found, expected, tolerance=0.02)
+    assert not found["lm_head.weight"].equal(found["model.embed_tokens.weight"])
+
+
+def test_a_float_module_is_told_to_dequantize(tmp_path):
+    with pytest.raises(wl.CheckpointError, match="pass dequantize=True"):
+        wl.load_into(tiny_model("qwen3"), saved(tmp_path / "m.gguf", "qwen3"))

@@ -154,9 +154,10 @@ class ModuleFill:
             raise ConfigError(f"{name} is an expanded tensor, whose elements share memory: make it contiguous")
         shape, dtype = tuple(slot.tensor.shape), slot.tensor.dtype
         if shape != output.shape and {shape, output.shape} != {(), (1,)}:
+            unpacking = ", or pass dequantize=True, since it is packed" if output.packed else ""
             raise CheckpointError(
                 f"{name} has shape {list(shape)} in the module, but this rank's share of {output.name} is "
-                f"{list(output.shape)}: build the module for the same config, mesh and layout"
+                f"{list(output.shape)}: build the module for the same config, mesh and layout{unpacking}"
             )
         asked = self._plan.config.dtype
         if slot in self._in_float32 and output.packed is None:

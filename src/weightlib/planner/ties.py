@@ -34,15 +34,20 @@ def find_ties(tied: Sequence[tuple[Bound, Output]], options: LoadConfig) -> Ties
             if other.component != output.component or not _is_tied_to(weight, earlier):
                 continue
             stored_once = weight.first.stored.borrowed_from or earlier.first.stored.borrowed_from
-            # Derived components are made anew for each, so packed values cannot be compared.
-            is_one_module = stored_once and output.packed and other.packed and not options.quantize
-            if (is_one_module and output.transposed == other.transposed) or output.value == other.value:
+            # Derived components and dequantized values are made anew for each, so they cannot be compared.
+            is_decoded = options.dequantize and _is_unadapted(output, weight) and _is_unadapted(other, earlier)
+            is_one_module = stored_once and not options.quantize and ((output.packed and other.packed) or is_decoded)
+            if (is_one_module and _form(output, weight) == _form(other, earlier)) or output.value == other.value:
                 aliases[output.name] = other.name
             elif not stored_once and _is_unadapted(output, weight) and _is_unadapted(other, earlier):
                 copies[output.name] = other.name
             else:
                 broken[output.name] = other.name
     return Ties(aliases, copies, broken)
+
+
+def _form(output: Output, weight: Bound) -> object:
+    return weight.first.axes, weight.first.stored.info.transposed, output.transposed, output.dtype
 
 
 def _is_tied_to(weight: Bound, other: Bound) -> bool:
