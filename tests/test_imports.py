@@ -46,3 +46,11 @@ def test_built_in_plugins_import_only_public_names_and_each_other():
             elif isinstance(node, ast.ImportFrom) and node.module.startswith("weightlib") and node.module not in own:
                 assert node.module in PUBLIC, name
                 assert {a.name for a in node.names} <= set(importlib.import_module(node.module).__all__), name
+
+
+def test_built_in_plugins_use_no_private_member_of_the_core():
+    for name in (name for name in MODULES if name.split(".")[1:2] in (["quant"], ["adapter_kinds"], ["gguf"])):
+        for node in ast.walk(ast.parse(MODULES[name].read_text())):
+            if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
+                assert ast.unparse(node.value) in ("self", "cls", "super()") or node.attr == "_replace", name
+            assert not (isinstance(node, ast.FunctionDef) and node.name in ("read", "pieces", "applied_later")), name

@@ -11,7 +11,6 @@ import torch
 from weightlib import CheckpointError, QuantError
 from weightlib.lazy import Shape
 from weightlib.quant import IN, OUT, Along, Component, QuantFormat, QuantWeight, Settings, StoredModule
-from weightlib.splits import Dim, Experts
 
 
 class GgufSettings(Settings):
@@ -25,13 +24,12 @@ class GgufBlocks(QuantWeight):
 
     def format(self, stored: StoredModule) -> QuantFormat | None:
         kind = stored.by_name(lambda module: self.settings.types.get(f"{module}.weight"))
-        return _format(kind) if kind else None
-
-    def read(self, stored: StoredModule) -> Any:
-        header = stored.header()
-        if stored.axes is None and header and len(header.shape) == 3 and header.name in self.settings.types:
-            stored = replace(stored, axes=(Experts(), Dim(), Dim()))  # A stack that no family declares.
-        return super().read(stored)
+        if not kind:
+            return None
+        header, (elements, nbytes) = stored.header(), block_of(kind)
+        if stored.axes is None and header and len(header.shape) == 3:
+            return replace(_format(kind), shape=(*header.shape[:2], header.shape[2] // nbytes * elements))
+        return _format(kind)
 
     @classmethod
     def restore(cls, name: str, params: Mapping[str, Any]) -> QuantFormat:

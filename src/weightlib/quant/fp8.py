@@ -1,10 +1,11 @@
 """FP8 weights with one scale for the tensor, for each channel, or for each block; and FP4 experts among them."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from math import prod
 from typing import Any, Literal
 
-from pydantic import FiniteFloat
+from pydantic import ConfigDict, FiniteFloat
 
 from weightlib.quant import Component, Grid, QuantFormat, QuantWeight, Settings, StoredModule
 from weightlib.quant.codes import FP8
@@ -17,6 +18,8 @@ _INPUT_SCALES = ("activation_scale", "input_scale", "qscale_act")
 
 
 class Fp8Settings(Settings):
+    model_config = ConfigDict(extra="allow")
+
     quant_method: str = "fp8"
     #: ModelOpt's, where it has made the experts NVFP4.
     quant_algo: Any = None
@@ -28,6 +31,11 @@ class Fp8Settings(Settings):
     #: GPTQModel writes these, and its `weight_scale_inv` divides where everyone else's multiplies.
     weight_scale_semantics: Unused = None
     weight_scale_method: Unused = None
+
+    @cached_property
+    def for_modelopt(self) -> ModelOptSettings:
+        stated = self.model_dump(exclude_unset=True)
+        return ModelOptSettings.parse(stated, f"the {self.quant_method.lower()} quantization_config")
 
 
 class Fp8(QuantWeight):
@@ -41,7 +49,7 @@ class Fp8(QuantWeight):
         weight = stored.header()
         if weight and weight.dtype in FP4_PAIRS:
             if self.settings.quant_algo and (stored.has("weight_scale_2") or stored.has("input_scale")):
-                return modelopt_format(stored, self.quant._parse(ModelOptSettings))
+                return modelopt_format(stored, self.settings.for_modelopt)
             return row_major_mxfp4(scale_name(stored, "scale"))
         is_mx = self.settings.quant_method.lower() == "mxfp8"
         block = self.settings.weight_block_size or (MX_GRID if is_mx else None)

@@ -62,6 +62,7 @@ class QuantFormat:
     #: A load may call `decode` with tensors on its device. Otherwise it passes CPU tensors.
     any_device: bool = field(default=False, compare=False)
     #: The module's [out, in], for a format whose packed weight does not show it.
+    #: With the experts' axis before them, it marks a stack that no family declares.
     shape: Shape | None = field(default=None, compare=False)
 
     def __deepcopy__(self, memo: object) -> Self:

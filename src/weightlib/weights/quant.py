@@ -2,6 +2,7 @@
 
 import copyreg
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from weightlib.checkpoint import Checkpoint, Source, open_checkpoint
 from weightlib.errors import ConfigError, DeclarationError, QuantError, did_you_mean
 from weightlib.registry import blame, registered
+from weightlib.splits import Dim, Experts
 from weightlib.weights.contents import FLOATS, Packed, Plain, QuantFormat, is_ordinary_float
 from weightlib.weights.mlx import is_mlx, mlx_refusal
 from weightlib.weights.module import Leaf, Selector, Variant
@@ -164,6 +166,8 @@ class QuantWeight(Variant):
         found = self.format(stored)
         if found is None:
             return self.info.read(stored)
+        if stored.axes is None and found.shape and len(found.shape) == 3:
+            stored, found = replace(stored, axes=(Experts(), Dim(), Dim())), replace(found, shape=found.shape[1:])
         packed = read_packed(stored, found)
         if not (stored.options.dequantize or stored.options.quantize):
             return packed
