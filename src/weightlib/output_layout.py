@@ -1,9 +1,9 @@
 """The root of the layouts that plugins add. Defining a subclass registers it."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from weightlib.errors import ConfigError, did_you_mean
+from weightlib.errors import ConfigError, DeclarationError, did_you_mean
 from weightlib.registry import Registered, most_specific, registered
 
 BUILT_IN_LAYOUTS = ("checkpoint", "fused")
@@ -14,6 +14,11 @@ class OutputLayout(Registered):
 
     #: The values of `layout` that select it. Not inherited.
     layouts: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        if taken := [name for name in cls.layouts if name in BUILT_IN_LAYOUTS]:
+            raise DeclarationError(f"{cls.__name__} cannot replace the built-in layout {taken[0]!r}: name it otherwise")
+        super().__init_subclass__(**kwargs)
 
     def arrange(self, name: str, segments: Sequence[str]) -> Mapping[str, Sequence[str]]:
         """The outputs for the fused layout's weight `name`, each with its segments in order, such as ("up", "gate").

@@ -203,3 +203,22 @@ def test_mistakes_in_a_layout(models):
         wl.plan(models[0], layout="test_lossy")
     with pytest.raises(wl.ConfigError, match="did you mean 'fused'"):
         wl.LoadConfig(layout="fusd")
+
+
+@pytest.mark.parametrize("method", [classmethod(lambda cls, tensor, load_config: 0), lambda *args, **kwargs: 0])
+def test_a_stage_in_another_spelling_is_not_skipped(method):
+    weight = type("Spelt", (wl.AtomicWeight,), {"_split": method})("w", [wl.CkptWeightInfo("w")])
+    with pytest.raises(wl.DeclarationError, match="defines _split"):
+        weight.load({"w": torch.ones(2, 2)}, None, "cpu", wl.LoadConfig(tp_size=2))
+
+
+def test_a_layout_cannot_take_a_built_in_name():
+    with pytest.raises(wl.DeclarationError, match="built-in layout 'fused'"):
+        type("Shadow", (wl.OutputLayout,), {"layouts": ("fused",)})
+
+
+def test_an_unfinished_scheme_is_named(tmp_path):
+    type("Unfinished", (wl.quant.Quantizer,), {"schemes": ("unfinished",)})
+    tiny.save_llama(tmp_path)
+    with pytest.raises(wl.DeclarationError, match=r"Unfinished.*must define format"):
+        wl.load(tmp_path, quantize="unfinished")

@@ -1,7 +1,7 @@
 """What a subclass's own methods mean for a load: a hook to run, or a stage that weightlib would skip."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType
 
@@ -64,16 +64,26 @@ def _overridden(kind: type) -> frozenset[str]:
     found = {name for name in ("load", "load_lora") if getattr(kind, name) is not getattr(WeightModule, name)}
     own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] != "weightlib"]
     members = (pair for base in own for pair in vars(base).items())
-    methods = [(name, inspect.unwrap(m)) for name, m in members if isinstance(m, FunctionType | staticmethod)]
+    functions = ((name, m.__func__ if isinstance(m, classmethod | staticmethod) else m) for name, m in members)
+    methods = [(name, inspect.unwrap(m)) for name, m in functions if isinstance(m, FunctionType)]
     stages = {_POSTPROCESS, "_get_split_func", *_STAGES}
     # Its constructor may pass a stage on as a split_func, and a `load` of its own may call any.
     callers = (method for name, method in methods if name == "__init__" or (found and name not in stages))
     used = {name for method in callers for name in _names_in(method.__code__)}
     for name, method in methods:
         is_stage = name in stages and name not in used
-        if is_stage and (name == "_get_split_func" or "load_config" in inspect.signature(method).parameters):
+        if is_stage and (name == "_get_split_func" or _takes_load_config(method, name, methods)):
             found.add(name)
     return frozenset(found)
+
+
+def _takes_load_config(method: FunctionType, name: str, methods: Sequence[tuple[str, FunctionType]]) -> bool:
+    """`*args, **kwargs` counts too, as a decorator leaves it, unless it is a helper that another method calls."""
+    parameters = inspect.signature(method).parameters
+    kinds = {parameter.kind for parameter in parameters.values()}
+    if kinds >= {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} and "load_config" not in parameters:
+        return not any(name in _names_in(other.__code__) for own, other in methods if own != name)
+    return "load_config" in parameters
 
 
 def offers_split_function(weight: object) -> bool:

@@ -58,12 +58,12 @@ class Quantizer(Variant):
 
     def format(self, scheme: str, stored: StoredModule, shape: Shape) -> QuantFormat | None:
         """What a whole [out, in] matrix becomes, or `None` to leave it as it is."""
-        raise NotImplementedError
+        raise DeclarationError(f"{type(self).__name__} claims quantize={scheme!r}, so it must define format")
 
     @classmethod
     def encode(cls, scheme: str, values: torch.Tensor) -> Mapping[str, torch.Tensor]:
         """The components for a tile of whole cells, which it must not change. It has the weight's own dtype."""
-        raise NotImplementedError
+        raise DeclarationError(f"{cls.__name__} claims quantize={scheme!r}, so it must define encode")
 
     @classmethod
     def config(cls, scheme: str, plain: Sequence[str]) -> Mapping[str, Any] | None:
