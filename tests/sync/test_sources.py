@@ -120,6 +120,14 @@ def test_other_kinds_of_adapter_are_merged_or_refused_by_name(kind):
     torch.testing.assert_close(dict(weights), dict(fresh(model.merge_and_unload().state_dict(), base.config, **FUSED)))
 
 
+def test_a_scale_that_the_config_does_not_state_is_refused():
+    settings = peft.LoraConfig(r=4, target_modules=["q_proj"], use_rslora=True, rank_pattern={"0.self_attn.q_proj": 2})
+    model = peft.get_peft_model(models.build(models.tiny_config("llama")), settings)
+    sync = Sync([model])
+    model.get_base_model().model.layers[1].self_attn.q_proj.set_scale("default", 0.5)
+    assert "a scale of 2, but its config gives 4" in str(sync.errors(loader())[0])
+
+
 def test_what_was_read_before_the_first_send_is_no_basis_for_a_delta():
     snapshots, piece, values = Snapshots(), Piece(0, 0, (64,), (1,), "float32"), torch.arange(64.0)
     for version in (0, 1):

@@ -1,6 +1,7 @@
 """What one rank of a trainer holds: plain tensors or DTensors, perhaps under a PEFT wrapper."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -78,9 +79,10 @@ def _with_adapters(model: nn.Module, tensors: dict[str, HeldTensor], config: dic
         if found := _ADAPTERS_OWN.search(name) or factors.search(name):
             if found["adapter"] not in configs:
                 raise AdapterError(f"the sender's module has no config for the adapter of {name}: pass the PeftModel")
-            if not _is_applied(found["adapter"], parts[name[: found.start() + 1]]):
+            if not _is_applied(found["adapter"], layer := parts[name[: found.start() + 1]]):
                 continue
             if _LORA.search(name) or found.re is factors:
+                _check_scale(name, found["adapter"], layer, configs[found["adapter"]])
                 applied[found["adapter"]][name] = held
                 continue
         in_use[name] = held
@@ -95,6 +97,20 @@ def _with_adapters(model: nn.Module, tensors: dict[str, HeldTensor], config: dic
 def _is_applied(adapter: str, layer: Any) -> bool:
     """Whether a PEFT layer uses an adapter's own tensors."""
     return adapter in layer.active_adapters and not (layer.disable_adapters or _own(layer, "merged_adapters"))
+
+
+def _check_scale(name: str, adapter: str, layer: Any, config: Any) -> None:
+    """Receivers take the scale from the config, which `set_scale` does not change."""
+    own = (_own(layer, "scaling"), _own(layer, "lora_alpha") or _own(layer, "alpha"), _own(layer, "r"))
+    scale, alpha, rank = (values.get(adapter) if isinstance(values, dict) else None for values in own)
+    if scale is None or alpha is None or not rank:
+        return
+    stated = alpha / (math.sqrt(rank) if getattr(config, "use_rslora", False) else rank)
+    if not math.isclose(scale, stated):
+        raise AdapterError(
+            f"{name} is applied at a scale of {scale:g}, but its config gives {stated:g}: "
+            "restore the scale for the send, or call merge_adapter() first"
+        )
 
 
 def _unwrapped(tensors: Mapping[str, HeldTensor]) -> dict[str, HeldTensor]:
