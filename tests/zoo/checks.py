@@ -1,6 +1,7 @@
 """What is checked of every type, and the verdicts."""
 
 import warnings
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -39,17 +40,26 @@ def assert_cut_when_switched(model):
 def assert_fills_module(model):
     module = model.untrained()
     wl.load_into(module, model.folder)
-    try:
+    with _unless_transformers_misreads(model):
         assert_same(module.state_dict(), model.pretrained().state_dict())
-    except AssertionError:
-        if missing := model.auto_class.from_pretrained(model.folder, output_loading_info=True)[1]["missing_keys"]:
-            raise NoReference(f"from_pretrained leaves {min(missing)} random") from None
-        raise
 
 
 def assert_merges_lora(model):
     adapter, merged = model.adapted
-    assert_close(wl.load(model.folder, lora=adapter), merged)
+    with _unless_transformers_misreads(model):
+        assert_close(wl.load(model.folder, lora=adapter), merged)
+
+
+@contextmanager
+def _unless_transformers_misreads(model):
+    """It cannot load its own save of some types, and a partly random model is no reference."""
+    try:
+        yield
+    except AssertionError:
+        report = model.auto_class.from_pretrained(model.folder, output_loading_info=True)[1]
+        if (missing := report["missing_keys"]) and report["unexpected_keys"]:
+            raise NoReference(f"from_pretrained leaves {len(missing)} weights random, such as {min(missing)}") from None
+        raise
 
 
 CHECKS = {

@@ -65,6 +65,8 @@ class Numbered:
         module, numbered = self.model.pretrained(), self.model.pretrained(self._stored).state_dict()
         loaded = [(t, numbered[name]) for name, t in module.state_dict().items() if not torch.equal(t, numbered[name])]
         assert all(torch.equal(tensor, self.values[numbers.long()]) for tensor, numbers in loaded)
+        if not (self.mask(numbers for _, numbers in loaded) & self.row_parallel).any():
+            raise NoReference("from_pretrained loads none of the row-parallel weights")
         return module, [(tensor, numbers.long()) for tensor, numbers in loaded]
 
     def module_with(self, values):

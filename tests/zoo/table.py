@@ -31,6 +31,7 @@ the same elements, and each rank passes the independence test |
 
 The independence test zeroes the other rank's input columns of every row-parallel weight, and takes transformers'
 logits. It then scrambles the rest of that rank's share, and the logits must not move.
+A norm that `share.reductions` names is given the other rank's inputs unscrambled, as a reduction would supply them.
 
 A name such as `bert:PreTraining` is a type with one task's head. Those rows are not in the counts.
 
