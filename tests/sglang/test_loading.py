@@ -8,6 +8,7 @@ import pytest
 import weightlib as wl
 from tests.support.engine_checkpoints import edited, saved_as_loaded, shuffled, without
 from tests.support.samples import sample
+from tests.support.tiny import save
 
 DENSE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text", "phi3", "gpt2"]
 SPARSE = ["mixtral", "qwen2_moe", "qwen3_moe", "glm4_moe", "deepseek_v2", "deepseek_v3", "gpt_oss"]
@@ -32,9 +33,19 @@ def test_deepseek_without_tracing_loads_in_sglang_s_threads(ranks, tiny):
     assert not any(report.traced for report in ranks.run("compare", tiny("deepseek_v3"), extra={"trace": False}))
 
 
-@pytest.mark.parametrize("name", ["ct-fp8-dynamic", "fp8-block-qwen3moe-autoround", "gptq-int4-sym", "awq-gemm-int4"])
+@pytest.mark.parametrize("name", ["ct-fp8-dynamic", "gptq-int4-sym", "awq-gemm-int4"])
 def test_quantized_samples(ranks, name):
     assert not any(report.fallbacks for report in ranks.run("compare", sample(name)))
+
+
+def test_block_fp8(ranks, tiny, tmp_path):
+    """The samples are too narrow for two ranks to hold whole blocks."""
+    plain = tiny("qwen3", hidden_size=128, head_dim=128, intermediate_size=256)
+    blocks = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config = wl.open_checkpoint(plain).config.raw | {"quantization_config": blocks}
+    tensors = {n.replace("_scale", "_scale_inv"): t for n, t in wl.load(plain, quantize="fp8_block").items()}
+    folder = save(tmp_path, tensors, config)
+    assert not any(report.fallbacks for report in ranks.run("compare", folder))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

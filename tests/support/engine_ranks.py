@@ -17,8 +17,9 @@ class Ranks:
 
     def __init__(self, package, store, size=2):
         self._package = package
-        spawn = multiprocessing.get_context("spawn")
-        self._pools = [ProcessPoolExecutor(1, spawn, _start, (package, rank, size, str(store))) for rank in range(size)]
+        fork = multiprocessing.get_context("forkserver")
+        fork.set_forkserver_preload([f"{package}.engine"])  # So the engine is imported once.
+        self._pools = [ProcessPoolExecutor(1, fork, _start, (package, rank, size, str(store))) for rank in range(size)]
 
     def run(self, function, *args, **kwargs):
         """Call a function of `on_rank` on every rank, and return each result."""

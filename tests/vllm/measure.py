@@ -33,7 +33,9 @@ def main():
                 if args.cold:
                     evict(args.folder)
                 results.append(ranks.run("timed", args.folder, *(flags or ["-tp", "2"]), "--load-format", load_format))
+        alone, traced = ranks.run("tracing_cost", args.folder, *(flags or ["-tp", "2"]))[0]
         ranks.close()
+    print(f"CPU time for a tensor: vLLM's loader {1e6 * alone:.0f} µs, and tracing adds {1e6 * (traced - alone):.0f}")
     print(f"{sum(file.stat().st_size for file in args.folder.glob('*.safetensors')) / 1e6:,.0f} MB stored")
     for load_format, (_, *results) in runs.items():
         seconds = [max(rank[0] for rank in result) for result in results]

@@ -1,5 +1,6 @@
 """What the tests run inside each rank."""
 
+import functools
 import importlib.util
 import json
 import os
@@ -17,6 +18,7 @@ from tests.support.tiny import assert_same
 from weightlib.integrations.tracing.layout import strided_parts
 from weightlib.integrations.vllm import loader as plugin
 from weightlib.runtime import host
+from weightlib.runtime.executor import Executor
 
 
 def compare(engine, folder, *flags, extra=None, reference=None):
@@ -142,6 +144,27 @@ def timed(engine, folder, *flags):
     fetched = 512 * (resource.getrusage(resource.RUSAGE_SELF).ru_inblock - fetched)
     stored = sum(tensor.nbytes for tensor in wl.open_checkpoint(folder).values())
     return seconds, loader.report.bytes_read if hasattr(loader, "report") else stored, fetched
+
+
+def tracing_cost(engine, folder, *flags):
+    """CPU seconds for a tensor: of vLLM's loader on blank tensors, and of a traced load that reads nothing."""
+    stored = wl.open_checkpoint(folder)
+    blank = functools.cache(lambda shape, dtype: torch.zeros(shape, dtype=dtype))
+    pairs = [(name, blank(tensor.shape, tensor.dtype)) for name, tensor in stored.items()]
+    with engine.configured(folder, *flags, *_ours(None)) as config:
+        loader = get_model_loader(config.load_config)
+        model = loader.create_model(config, config.model_config)
+        with mock.patch.object(torch.Tensor, "copy_", lambda target, *_, **__: target):
+            alone = min(_cpu_seconds(model.load_weights, pairs) for _ in range(3))
+        with mock.patch.object(Executor, "fill", lambda executor, fills: None):
+            traced = min(_cpu_seconds(loader.load_weights, model, config.model_config) for _ in range(3))
+    return alone / len(stored), traced / len(stored)
+
+
+def _cpu_seconds(function, *args):
+    started = time.process_time()
+    function(*args)
+    return time.process_time() - started
 
 
 def _quantize(weight, scale):

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -56,6 +58,15 @@ class Placeholder(torch.Tensor):
     def meta(self) -> torch.Tensor:
         """A new meta tensor of the same layout."""
         return self.place.meta(self.backing.nbytes)
+
+    # Loaders ask for these a dozen times a tensor, and each of torch's own getters goes through the function mode.
+    shape = property(lambda self: torch.Size(self.place.shape))  # type: ignore[assignment]
+    ndim = property(lambda self: len(self.place.shape))  # type: ignore[assignment]
+    dtype = property(attrgetter("place.dtype"))  # type: ignore[assignment]
+    device = property(attrgetter("backing.device"))  # type: ignore[assignment]
+
+    def numel(self) -> int:
+        return prod(self.place.shape)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
