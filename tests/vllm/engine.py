@@ -1,6 +1,7 @@
 """Builds and loads real per-rank vLLM models on the CPU, with a wheel that has no CPU kernels."""
 
 import contextlib
+import importlib.util
 import os
 
 os.environ |= {
@@ -11,7 +12,7 @@ os.environ |= {
 }
 
 import torch
-from vllm import _cpu_ops, distributed
+from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model_loader
@@ -23,6 +24,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from tests.support.engine_ranks import poisoned
 from tests.vllm.cpu import kernels
 
+CPU_OPS = "vllm._cpu_ops" if importlib.util.find_spec("vllm._cpu_ops") else "vllm._custom_ops"
 _COMMUNICATOR = "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
 
 
@@ -32,7 +34,7 @@ class Engine:
     def __init__(self, rank, size, store):
         CpuPlatform.check_and_update_config = classmethod(lambda cls, config: None)
         CpuPlatform.get_device_communicator_cls = classmethod(lambda cls: _COMMUNICATOR)
-        _cpu_ops.cpu_prepack_moe_weight = kernels.cpu_prepack_moe_weight
+        importlib.import_module(CPU_OPS).cpu_prepack_moe_weight = kernels.cpu_prepack_moe_weight
         torch.accelerator.empty_cache = lambda: None
         # Only for speed: vLLM would start a process to inspect each architecture.
         registry._run_in_subprocess = lambda inspect: inspect()

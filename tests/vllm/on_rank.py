@@ -15,6 +15,7 @@ from vllm.model_executor.model_loader import get_model, get_model_loader
 
 import weightlib as wl
 from tests.support.tiny import assert_same
+from tests.vllm.engine import CPU_OPS
 from weightlib.integrations.tracing.layout import strided_parts
 from weightlib.integrations.vllm import loader as plugin
 from weightlib.runtime import host
@@ -33,7 +34,7 @@ def compare_claiming_amx(engine, *args, **kwargs):
     """vLLM builds block FP8 and packed experts only where it has a kernel, though none runs here."""
     with (
         mock.patch("torch.cpu._is_amx_tile_supported", return_value=True),
-        mock.patch("vllm._cpu_ops._supports_cpu_fp8_w8a16", True),
+        mock.patch(f"{CPU_OPS}._supports_cpu_fp8_w8a16", True),
     ):
         return compare(engine, *args, **kwargs)
 

@@ -13,7 +13,7 @@ FAMILIES = [
 ]
 #: Keys that vLLM reads from the makers' configs, and transformers does not write.
 RELEASED_KEYS = {
-    "hy_v3": {"first_k_dense_replace": 1},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 48, "route_norm": True, "qk_norm": True},
     "minimax_m2": {"rotary_dim": 8, "scoring_func": "sigmoid", "use_routing_bias": True},
     "glm4_moe_lite": {"first_k_dense_replace": 1, "topk_method": "noaux_tc"},
 }

@@ -1,8 +1,10 @@
 """Every parameter equals the stock loader's, bit for bit, on both ranks."""
 
+from importlib.metadata import version
 from itertools import product
 
 import pytest
+from packaging.version import Version
 
 from tests.support.samples import sample
 
@@ -17,6 +19,8 @@ SPARSE = [
 MODES = {"tp": ["-tp", "2"], "pp": ["-pp", "2"], "ep": ["-tp", "2", "--enable-expert-parallel"]}
 #: The operators for which a family's loader needs real tensors.
 FALLBACKS = {"falcon_grouped": {"cat"}}
+#: Older releases zero gpt-oss's loaded down bias in place, on all but the first TP rank.
+ZEROES_BIAS = Version(version("vllm")) < Version("0.35")
 
 
 def with_modes(dense, sparse, sparse_modes=MODES):
@@ -26,8 +30,9 @@ def with_modes(dense, sparse, sparse_modes=MODES):
 @pytest.mark.parametrize(("family", "mode"), with_modes(DENSE, SPARSE))
 def test_families(ranks, tiny, family, mode):
     folder = tiny(family)
-    for report in ranks.run("compare", folder, *MODES[mode]):
-        assert set(report.fallbacks.values()) == FALLBACKS.get(family, set())
+    for rank, report in enumerate(ranks.run("compare", folder, *MODES[mode])):
+        is_zeroed = ZEROES_BIAS and (family, mode, rank) == ("gpt_oss", "tp", 1)
+        assert set(report.fallbacks.values()) == ({"zero_"} if is_zeroed else FALLBACKS.get(family, set()))
         assert report.bytes_read < (folder / "model.safetensors").stat().st_size
 
 
