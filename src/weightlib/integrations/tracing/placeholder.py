@@ -60,10 +60,10 @@ class Placeholder(torch.Tensor):
         return self.place.meta(self.backing.nbytes)
 
     # Loaders ask for these a dozen times a tensor, and each of torch's own getters goes through the function mode.
-    shape = property(lambda self: torch.Size(self.place.shape))  # type: ignore[assignment]
-    ndim = property(lambda self: len(self.place.shape))  # type: ignore[assignment]
-    dtype = property(attrgetter("place.dtype"))  # type: ignore[assignment]
-    device = property(attrgetter("backing.device"))  # type: ignore[assignment]
+    shape = property(lambda self: torch.Size(self.place.shape))
+    ndim = property(lambda self: len(self.place.shape))
+    dtype = property(attrgetter("place.dtype"))
+    device = property(attrgetter("backing.device"))
 
     def numel(self) -> int:
         return prod(self.place.shape)
