@@ -4,7 +4,7 @@
 
 The trainers hold bfloat16 row shards under transformers' names in memory, as FSDP2 leaves them. No data moves: the
 senders' lists of tensors are made up here, and the rank plans onto the meta device. The time is this process's CPU time
-from those lists to its orders. It is spent once, since the schedule is kept.
+from those lists to its orders. Most of it is spent once, since the schedule is kept.
 """
 
 import argparse

@@ -1,10 +1,10 @@
 """Turns a receiver's tasks into rounds of pieces, each of which comes from one sender."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 
@@ -31,6 +31,9 @@ class Delivery(NamedTuple):
 
 #: In place of its target: the number of a fill, and strides and an offset in that fill's target.
 _KeptDelivery: TypeAlias = tuple[PeerMemory, Piece, View, int, Shape, int]
+#: Of a copy, whichever block it is from: the rest of its piece, its bytes, and its strides and offset in the target.
+_Part: TypeAlias = tuple[tuple[int, Shape, Shape, str], int, Shape, int]
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -38,27 +41,24 @@ class Round:
     #: By the rank of their sender.
     deliveries: dict[int, list[Delivery]] = field(default_factory=lambda: defaultdict(list))
     tasks: list[Task] = field(default_factory=list)
-    nbytes: int = 0
 
 
 def rounds_of(tasks: Sequence[Task]) -> tuple[list[Round], list[Task]]:
     """The rounds, and the tasks that need nothing from a sender."""
-    needs = [(task, _deliveries(task)) for task in tasks]
-    rounds: list[Round] = []
-    computed_from: set[object] = set()
-    for task, deliveries, nbytes in _interleaved([need for need in needs if need[1]]):
-        if not rounds or rounds[-1].nbytes + nbytes > ROUND_BYTES:
-            rounds.append(Round())
-            computed_from.clear()
-        current = rounds[-1]
-        current.nbytes += nbytes
-        if deliveries[0].target is None:
-            current.tasks.append(task)
-            deliveries = [delivery for delivery in deliveries if delivery.view.key not in computed_from]
-            computed_from.update(delivery.view.key for delivery in deliveries)
-        for delivery in deliveries:
-            current.deliveries[delivery.peer.rank].append(delivery)
-    return rounds, [task for task, deliveries in needs if not deliveries]
+    found = [(task, _deliveries(task)) for task in tasks]
+    needs = [(own[0].peer.rank, sum([d.piece.nbytes for d in own]), (task, own)) for task, own in found if own]
+    rounds = []
+    for members in _in_rounds(needs):
+        rounds.append(current := Round())
+        computed_from: set[object] = set()
+        for task, deliveries in members:
+            if deliveries[0].target is None:
+                current.tasks.append(task)
+                deliveries = [delivery for delivery in deliveries if delivery.view.key not in computed_from]
+                computed_from.update(delivery.view.key for delivery in deliveries)
+            for delivery in deliveries:
+                current.deliveries[delivery.peer.rank].append(delivery)
+    return rounds, [task for task, deliveries in found if not deliveries]
 
 
 class KeptSchedule:
@@ -66,22 +66,24 @@ class KeptSchedule:
 
     def __init__(self, fills: Sequence[Fill]) -> None:
         self._form = _form_of(fills)
-        tasks, numbers = [], {}
-        for number, fill in enumerate(fills):
-            for task in tasks_for([fill]):
-                assert isinstance(task, CopyTask)
-                tasks.append(task)
-                numbers[id(task.copy.target)] = number
-        starts = [int(target.storage_offset()) for _, target in fills]
-
-        def kept(delivery: Delivery) -> _KeptDelivery:
-            peer, piece, view, target = delivery
-            assert target is not None
-            number = numbers[id(target)]
-            return peer, piece, view, number, target.stride(), int(target.storage_offset()) - starts[number]
-
-        rounds = (round_.deliveries.items() for round_ in rounds_of(tasks)[0])
-        self._rounds = [{rank: list(map(kept, found)) for rank, found in round_} for round_ in rounds]
+        needs: list[tuple[int, int, _KeptDelivery]] = []
+        # Every layer asks the same, for each of a trainer's shards.
+        known: dict[object, dict[object, list[_Part]]] = defaultdict(dict)
+        for number, (value, target) in enumerate(fills):
+            alike = known[target.shape, target.stride(), target.dtype]
+            for patch in value.patches:
+                source: Any = patch.source
+                if (parts := alike.get(key := (patch[1:], source.shape, source.strides, source.dtype))) is None:
+                    parts = alike[key] = list(_parts_of(value._replace(patches=(patch,)), target))
+                peer, block = source.storage, source.offset // BLOCK_SPACING
+                for window, nbytes, strides, offset in parts:
+                    kept = peer, Piece(block, *window), View(source, *window[:3]), number, strides, offset
+                    needs.append((peer.rank, nbytes, kept))
+        self._rounds: list[dict[int, list[_KeptDelivery]]] = []
+        for members in _in_rounds(needs):
+            self._rounds.append(by_sender := defaultdict(list))
+            for kept in members:
+                by_sender[kept[0].rank].append(kept)
 
     def is_for(self, fills: Sequence[Fill]) -> bool:
         return self._form == _form_of(fills)
@@ -105,6 +107,13 @@ def only_copies(value: Lazy, peers: Collection[PeerMemory]) -> bool:
         and peer in peers
         for patch in value.patches
     )
+
+
+def _parts_of(value: Lazy, target: torch.Tensor) -> Iterator[_Part]:
+    for task in tasks_for([(value, target)]):
+        ((_, piece, _, part),) = _deliveries(task)
+        assert part is not None
+        yield piece[1:], piece.nbytes, part.stride(), int(part.storage_offset() - target.storage_offset())
 
 
 def _form_of(fills: Sequence[Fill]) -> list[object]:
@@ -132,14 +141,24 @@ def _travels_as(held: torch.dtype, wanted: torch.dtype) -> str:
     return dtype_name(wanted if narrows else held)
 
 
-def _interleaved(needs: Sequence[tuple[Task, list[Delivery]]]) -> list[tuple[Task, list[Delivery], int]]:
-    """In an order that keeps every sender busy to the end, even where each holds a pipeline stage. With their bytes."""
-    totals: Counter[int] = Counter()
-    sized, done_before = [], []
-    for task, deliveries in needs:
-        rank, nbytes = deliveries[0].peer.rank, sum([delivery.piece.nbytes for delivery in deliveries])
-        sized.append((task, deliveries, nbytes))
-        done_before.append((totals[rank], rank))
+def _in_rounds(needs: Sequence[tuple[int, int, Item]]) -> list[list[Item]]:
+    """Each need is a sender's rank, a number of bytes, and an item.
+
+    Their order keeps every sender busy to the end, even where each holds a pipeline stage.
+    """
+    totals: dict[int, int] = defaultdict(int)
+    done_before = []
+    for rank, nbytes, _ in needs:
+        done_before.append(totals[rank])
         totals[rank] += nbytes
-    progress = [done / totals[rank] for done, rank in done_before]
-    return [sized[n] for n in sorted(range(len(sized)), key=progress.__getitem__)]
+    progress = [done / totals[need[0]] for done, need in zip(done_before, needs, strict=True)]
+    rounds: list[list[Item]] = []
+    room = 0
+    for n in sorted(range(len(needs)), key=progress.__getitem__):
+        _, nbytes, item = needs[n]
+        if nbytes > room:
+            rounds.append([])
+            room = ROUND_BYTES
+        room -= nbytes
+        rounds[-1].append(item)
+    return rounds
