@@ -1,6 +1,6 @@
 """Loads an engine's model, and later updates it so that a refused checkpoint leaves it serving."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -96,8 +96,8 @@ class CheckedUpdate:
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         return real_tensors(self._plans)
 
-    def write(self, *, in_temporaries: bool = False) -> TraceReport:
-        """The engine must have made the model ready for its loader."""
+    def write(self, *, in_temporaries: bool = False, finish: Callable[[], None] | None = None) -> TraceReport:
+        """The engine must have made the model ready for its loader. `finish` runs while the source is still open."""
         engine, model = self._engine, self._model
         # Only the TP ranks are sure to update at the same time.
         group = engine.process_group("tp") if engine.settings.group else None
@@ -107,11 +107,13 @@ class CheckedUpdate:
             _together(self._groups),
             self._destination.updating(),
             ranks.transfer(),
-            writing(
-                self._destination, self._plans, ranks, trace=engine.settings.trace, in_temporaries=in_temporaries
-            ) as run,
         ):
-            _call(engine, model, run, self._plans)
+            with writing(
+                self._destination, self._plans, ranks, trace=engine.settings.trace, in_temporaries=in_temporaries
+            ) as run:
+                _call(engine, model, run, self._plans)
+            if finish is not None:
+                finish()
         return _recorded(engine, model, self._plans, run.report())
 
     def _rehearse(self) -> None:

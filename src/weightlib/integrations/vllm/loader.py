@@ -79,9 +79,9 @@ class TracedReload:
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         return iter(self._update)
 
-    def write(self) -> None:
+    def write(self, finish: Callable[[], None] | None = None) -> None:
         try:
-            self._announce(self._update.write(in_temporaries=True))
+            self._announce(self._update.write(in_temporaries=True, finish=finish))
         except BaseException:
             # vLLM would leave the remaining layers on the meta device, and die at the next request.
             self._snapshot.restore()

@@ -77,8 +77,8 @@ class WeightlibTransferEngine(base.WeightTransferEngine):  # type: ignore[misc]
             receiver.wait_for_others()
             reload = TracedReload(update, self.model_config, self.model, partial(logger.debug, "weightlib %s"))
             start_reload(self.model)
-            reload.write()
-        finish_reload(self.model, self.model_config, self.device)
+            # Layer by layer, vLLM loads a padded weight only as it finishes, so the senders must still be there.
+            reload.write(partial(finish_reload, self.model, self.model_config, self.device))
         self._has_received = True
         logger.info("weightlib received %s bytes", f"{receiver.bytes_received:,}")
 
