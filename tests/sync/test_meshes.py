@@ -44,6 +44,7 @@ def mesh_of(first, shape):
 
 def draw_model(rng, is_sparse):
     config = tiny.llama_config(vocab_size=rng.choice([66, 67]), tie_word_embeddings=rng.random() < 0.5)
+    config["intermediate_size"] = 64  # Four ranks each get whole quantization groups.
     config["attention_bias"] = not is_sparse and rng.random() < 0.5
     dtype = rng.choice([torch.float32, torch.bfloat16])
     tensors = tiny.llama_tensors(config, dtype, rng.randrange(1000))
@@ -51,7 +52,7 @@ def draw_model(rng, is_sparse):
         config |= {"model_type": "mixtral", "architectures": None, "num_local_experts": EXPERTS}
         tensors = {name: tensor for name, tensor in tensors.items() if ".mlp." not in name}
         generator = torch.Generator().manual_seed(0)
-        shapes = {"gate.weight": (32,), "experts.gate_up_proj": (96, 32), "experts.down_proj": (32, 48)}
+        shapes = {"gate.weight": (32,), "experts.gate_up_proj": (128, 32), "experts.down_proj": (32, 64)}
         for name, shape in ((f"model.layers.{n}.mlp.{name}", shape) for n in (0, 1) for name, shape in shapes.items()):
             tensors[name] = torch.randn(EXPERTS, *shape, generator=generator).to(dtype)
     if config["tie_word_embeddings"]:

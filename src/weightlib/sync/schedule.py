@@ -81,9 +81,9 @@ class KeptSchedule:
                     needs.append((peer.rank, nbytes, kept))
         self._rounds: list[dict[int, list[_KeptDelivery]]] = []
         for members in _in_rounds(needs):
-            self._rounds.append(by_sender := defaultdict(list))
+            self._rounds.append(defaultdict(list))
             for kept in members:
-                by_sender[kept[0].rank].append(kept)
+                self._rounds[-1][kept[0].rank].append(kept)
 
     def is_for(self, fills: Sequence[Fill]) -> bool:
         return self._form == _form_of(fills)
