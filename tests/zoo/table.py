@@ -21,9 +21,9 @@ transformers {version}, and runs the checks below on it. [Layouts and families](
 
 | Column | "yes" means |
 |---|---|
-| Whole | A load that cuts nothing returns exactly the stored tensors |
-| Cut | At TP 2, at PP 2 and, with experts, at EP 2, the shares reassemble into the stored tensors, both layouts hold \
-the same elements, and each rank passes the independence test |
+| Whole | A load that shards nothing returns exactly the stored tensors |
+| Sharded | At TP 2, at PP 2 and, with experts, at EP 2, the shares reassemble into the stored tensors, both layouts \
+hold the same elements, and each rank passes the independence test |
 | `load_into` | The module equals that of `from_pretrained`, bit for bit |
 | LoRA | An all-linear adapter merges to within 1e-5 of PEFT's merge |
 
@@ -37,7 +37,7 @@ A name such as `bert:PreTraining` is a type with one task's head. Those rows are
 
 No tiny model is built of {not_built}.
 
-| `model_type` | vLLM serves it | Whole | Cut | `load_into` | LoRA |
+| `model_type` | vLLM serves it | Whole | Sharded | `load_into` | LoRA |
 |---|---|---|---|---|---|
 """
 _COUNTS = re.compile(r"Of \d+ model types in transformers, .*?\.$", re.DOTALL | re.MULTILINE)
@@ -51,7 +51,7 @@ def counts(rows):
 
     adaptable = sum(rows[name]["lora"] != NO_REFERENCE for name in TYPES)
     return (
-        f"Of {len(TYPES)} model types in transformers, weightlib cuts {passing('cut')}, among them "
+        f"Of {len(TYPES)} model types in transformers, weightlib shards {passing('cut')}, among them "
         f"{passing('cut', IN_VLLM)} of the {len(IN_VLLM)} that vLLM serves;\nit fills a module for "
         f"{passing('load_into')}, and merges a LoRA for {passing('lora')} of the {adaptable} that PEFT can adapt."
     )
