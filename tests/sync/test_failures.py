@@ -16,7 +16,7 @@ import weightlib as wl
 from tests.cluster.job import PRELOADED
 from tests.support import tiny
 from tests.sync.ranks import Ranks, Sync, free_address, fresh, nudge
-from weightlib.sync import deltas, fetching, schedule, sender, serving
+from weightlib.sync import answering, deltas, fetching, schedule, sender
 from weightlib.sync.link import Link
 
 CONFIG = tiny.llama_config()
@@ -200,11 +200,11 @@ class TestMessagesThatMakeNoSense:
         assert sync.senders[0].bytes_sent == 0
 
     def test_a_size(self, monkeypatch):
-        def post(self, receiver, header, _, device, honest=serving.Serving._post):
+        def post(self, receiver, header, _, device, honest=answering.Answering._post):
             honest(self, receiver, [header[0], *[1 << 40] * len(header[1:])], [], device)
 
         sync = Sync([NEW], config=CONFIG)
-        monkeypatch.setattr(serving.Serving, "_post", post)
+        monkeypatch.setattr(answering.Answering, "_post", post)
         for error in sync.errors(lambda receiver, _: wl.load(receiver)):
             assert "rank 0 sent a size" in str(error)
 

@@ -19,8 +19,8 @@ from weightlib.sync.pieces import (
     FULL,
     NO_DELTAS,
     NO_VERSION,
-    Layout,
     Piece,
+    RoundBuffer,
     as_bytes,
     dtype_of,
     room_for,
@@ -123,12 +123,12 @@ class Fetching:
             deliveries, (version, *sizes) = round_.deliveries[rank], header.tolist()
             room = room_for(delivery.piece for delivery in deliveries)
             if version != FAILED:
-                arrivals += self._post_pieces(deliveries, version, sizes, Layout(buffer[start : start + room]))
+                arrivals += self._post_pieces(deliveries, version, sizes, RoundBuffer(buffer[start : start + room]))
             start += room
         return arrivals
 
     def _post_pieces(
-        self, deliveries: list[Delivery], version: int, sizes: list[int], layout: Layout
+        self, deliveries: list[Delivery], version: int, sizes: list[int], layout: RoundBuffer
     ) -> list[_Arrival]:
         arrivals, rank, device = [], deliveries[0].peer.rank, layout.packed.device
         for delivery, size in zip(deliveries, sizes, strict=True):

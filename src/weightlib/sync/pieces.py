@@ -57,7 +57,7 @@ class Piece(NamedTuple):
         return data.view(_DTYPES[self.dtype]).view(self.shape)
 
 
-class Layout:
+class RoundBuffer:
     """Where one round's pieces lie in a buffer: the packed ones from its start, and large ones from its end."""
 
     def __init__(self, buffer: torch.Tensor) -> None:

@@ -12,11 +12,11 @@ from weightlib.checkpoint.config import to_model_config
 from weightlib.errors import ConfigError, at_resource_limits
 from weightlib.loading.result import Weights
 from weightlib.options import LoadConfig
+from weightlib.sync.answering import Answering
 from weightlib.sync.catalog import config_keys, publish
 from weightlib.sync.holdings import Holdings
 from weightlib.sync.link import Link
 from weightlib.sync.replica import replica_holdings
-from weightlib.sync.serving import Serving
 from weightlib.sync.trainer import trainer_holdings
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Sender:
             self._link.join("sender")
             self._config = None if config is None else config_keys(to_model_config(config))
             self._dtype, self._delta = LoadConfig(dtype=dtype).dtype, bool(delta)
-            self._serving = Serving(self._link, self._delta)
+            self._answering = Answering(self._link, self._delta)
             self._published = b""
         # Receivers ask for no weights yet, but they check the names, the shapes and the coverage.
         self._transfer()
@@ -53,19 +53,19 @@ class Sender:
     @property
     def version(self) -> int:
         """How many sends have begun."""
-        return self._serving.version
+        return self._answering.version
 
     @property
     def bytes_sent(self) -> int:
         """Tensor data that this rank sent in the last `send`."""
-        return self._serving.bytes_sent
+        return self._answering.bytes_sent
 
     def send(self) -> None:
         """Send the current values, which must not change meanwhile. It returns when every receiver has them.
 
         Every sender calls it, and it pairs with one `load`, `load_into`, `reload` or `stage` on every receiver.
         """
-        self._serving.version += 1
+        self._answering.version += 1
         self._transfer()
 
     def _transfer(self) -> None:
@@ -76,7 +76,7 @@ class Sender:
             is_new = catalog != published
             self._link.gather("open", catalog if is_new else b"")
             with torch.inference_mode():
-                self._serving.run(blocks, is_new)
+                self._answering.run(blocks, is_new)
         self._published = catalog
 
     @contextlib.contextmanager

@@ -14,8 +14,8 @@ from weightlib.sync.pieces import (
     FAILED,
     FULL,
     NO_DELTAS,
-    Layout,
     Piece,
+    RoundBuffer,
     as_bytes,
     dtype_of,
     room_for,
@@ -41,7 +41,7 @@ class _Request(NamedTuple):
     held: Sequence[int]
 
 
-class Serving:
+class Answering:
     def __init__(self, link: Link, delta: bool) -> None:
         self.version = self.bytes_sent = 0
         self._link, self._delta = link, delta
@@ -124,7 +124,7 @@ class Serving:
             self._link.post_send(message, receiver)
 
     def _packed(self, request: _Request, buffer: torch.Tensor) -> tuple[list[int], list[torch.Tensor]]:
-        header, messages, layout = [self.version], [], Layout(buffer)
+        header, messages, layout = [self.version], [], RoundBuffer(buffer)
         for piece, held in zip(request.pieces, request.held, strict=True):
             name, block = self._blocks[piece.block]
             values = block.as_strided(piece.shape, piece.strides, int(block.storage_offset()) + piece.offset)
