@@ -205,11 +205,11 @@ def results_of_every_entry_point(source, older, out, **options):
 
 
 @pytest.mark.parametrize(
-    "left_out", [r"^v_head\.", [r"v_head", "lm_head"], ["v_head", r"layers\.1\."], ["v_h", "0.self_attn.k"]]
+    "left_out", [r"^v_stray\.", [r"v_stray", "lm_head"], ["v_stray", r"layers\.1\."], ["v_st", "0.self_attn.k"]]
 )
 def test_ignore_leaves_tensors_out_everywhere(older, tmp_path, left_out):
-    source = tiny.save(tmp_path / "source", TENSORS | {"v_head.weight": torch.ones(1, 32)}, CONFIG)
-    with pytest.raises(wl.CheckpointError, match=r"v_head\.weight .* is unexpected.*ignore="):
+    source = tiny.save(tmp_path / "source", TENSORS | {"v_stray.weight": torch.ones(1, 32)}, CONFIG)
+    with pytest.raises(wl.CheckpointError, match=r"v_stray\.weight .* is unexpected.*ignore="):
         wl.plan(source)
     patterns = wl.LoadConfig(ignore=left_out).ignore
     expected = {name: t for name, t in TENSORS.items() if not any(re.search(p, name) for p in patterns)}
