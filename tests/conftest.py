@@ -27,8 +27,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not cannot_run(item)]
 
 
-@pytest.fixture(autouse=True)
-def forget_classes_of_the_test():
+def _forgetting_classes():
     """The registry keeps a class for good, but one that a test defines must not reach the next."""
     before = dict(registry._classes)
     yield
@@ -37,3 +36,13 @@ def forget_classes_of_the_test():
         if is_local and key not in before:
             del registry._classes[key]
             registry._below.clear()
+
+
+@pytest.fixture(autouse=True)
+def forget_classes_of_the_test():
+    yield from _forgetting_classes()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_classes_of_the_modules_fixtures():
+    yield from _forgetting_classes()

@@ -45,7 +45,8 @@ def test_a_key_for_each_module_costs_a_few_matches_each(tried, spell):
     groups = {key: {"targets": [f"re:{key}"], "weights": {"num_bits": 4 << odd}} for key, odd in keys.items()}
     compressed = CompressedSettings(config_groups=groups)
     for n, name in enumerate(MODULES):
-        bits = gptq.for_module(name).bits, autoround.for_module(name).bits, compressed.group_of(name).weights.num_bits
+        scheme = compressed.group_of(name).schemes.weights
+        bits = gptq.for_module(name).bits, autoround.for_module(name).bits, scheme.num_bits
         assert set(bits) == {4 << n % 2}
 
     factors = {f"{name}.lora_{side}.weight": torch.ones(1, 1) for name in MODULES for side in "AB"}

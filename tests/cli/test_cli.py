@@ -184,10 +184,10 @@ def test_a_report_that_cannot_be_written(run):
     assert code == 3 and "cannot write to standard output" in err
 
 
-@pytest.mark.parametrize("way", ["--ignore value_head", "--family none"])
+@pytest.mark.parametrize("way", ["--ignore stray", "--family none"])
 def test_the_ways_through_that_a_report_names(run, tmp_path, way):
     config = llama_config()
-    save(tmp_path / "extra", llama_tensors(config) | {"value_head.weight": torch.ones(1, 32)}, config)
+    save(tmp_path / "extra", llama_tensors(config) | {"stray.weight": torch.ones(1, 32)}, config)
     code, out, _ = run("verify extra")
     assert code == 1 and "ignore=" in out and "family='none'" in out
     assert "would be refused" in run("inspect extra")[1]
