@@ -1,4 +1,4 @@
-"""Model families, one file each, and the vocabulary for declaring another."""
+"""Model families, grouped by maker, and the vocabulary for declaring another."""
 
 from weightlib.models.blocks import ATTENTION, LAYER, MLP, linear, norm, parameter
 from weightlib.models.decoder import Decoder

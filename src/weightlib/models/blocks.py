@@ -11,6 +11,12 @@ from weightlib.weights.module import CompositeWeight, WeightModule
 LAYER = "model.layers.{i}"
 ATTENTION = f"{LAYER}.self_attn"
 MLP = f"{LAYER}.mlp"
+SEPARATE_QKV = tuple(f"{ATTENTION}.{part}_proj" for part in "qkv")
+
+
+def kv_heads(count: int, width: int = 1) -> Heads:
+    """Key or value heads, which surplus ranks share."""
+    return Heads(count, width, replicate=True, name="KV heads")
 
 
 def linear(

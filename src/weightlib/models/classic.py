@@ -1,11 +1,11 @@
 """The decoders before Llama: LayerNorm with biases, often a QKV that is stored fused, and an FFN with no gate."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import ClassVar
 
 from weightlib import ModelConfig, WeightModule
-from weightlib.models.blocks import ATTENTION, MLP, linear
+from weightlib.models.blocks import ATTENTION, MLP, kv_heads, linear
 from weightlib.models.decoder import Decoder
 from weightlib.models.rows import TIED, DecoderRow, LayerHeads, flag_of
 from weightlib.splits import Fused, Heads
@@ -139,8 +139,7 @@ class GptBigCode(GroupedQkv):
 
     @cached_property
     def kv_heads(self) -> Heads:
-        count = 1 if self.flag("multi_query") else self.heads.count
-        return Heads(count, self.heads.width, replicate=True, name="KV heads")
+        return kv_heads(1 if self.flag("multi_query") else self.heads.count, self.heads.width)
 
 
 class GptNeo(ClassicDecoder):
@@ -220,8 +219,7 @@ class Falcon(GroupedQkv):
     @cached_property
     def kv_heads(self) -> Heads:
         ungrouped = 1 if self.flag("multi_query") else self.heads.count
-        count = self.size("num_key_value_heads") if self._is_grouped else ungrouped
-        return Heads(count, self.heads.width, replicate=True, name="KV heads")
+        return kv_heads(self.size("num_key_value_heads") if self._is_grouped else ungrouped, self.heads.width)
 
-    def norms(self, index: int) -> Iterable[WeightModule]:
-        return list(super().norms(index))[: 2 if self._norm_count == 2 else 1]
+    def norm_names(self, index: int) -> Sequence[str]:
+        return self.layer_norms if self._norm_count == 2 else ("input_layernorm",)

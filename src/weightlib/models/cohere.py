@@ -2,12 +2,12 @@
 
 from typing import ClassVar
 
-from weightlib.models.rows import DecoderRow, MoeRow, flag_of, size_of
+from weightlib.models.rows import TIED, DecoderRow, MoeRow, flag_of, size_of
 
 
 class Cohere(DecoderRow):
     model_types: ClassVar[tuple[str, ...]] = ("cohere", "cohere2", "cohere_compass", "cohere_compass_text")
-    defaults = {"tie_word_embeddings": True}
+    defaults = TIED
     layer_norms = ("input_layernorm",)
     qk_norm, qk_norm_kind = flag_of("use_qk_norm"), "each head"
 

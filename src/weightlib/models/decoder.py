@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from weightlib.checkpoint import Checkpoint, ModelConfig
 from weightlib.errors import ConfigError
-from weightlib.models.blocks import ATTENTION, LAYER, MLP, cache_scales, linear, norm, parameter
+from weightlib.models.blocks import ATTENTION, LAYER, MLP, SEPARATE_QKV, cache_scales, kv_heads, linear, norm, parameter
 from weightlib.models.task_heads import (
     OTHER_MODALITY,
     TASK_HEAD,
@@ -106,7 +106,7 @@ class Decoder(Family):
     @cached_property
     def kv_heads(self) -> Heads:
         """The key and value heads, which surplus ranks share."""
-        return Heads(self.size("num_key_value_heads"), self.size("head_dim"), replicate=True, name="KV heads")
+        return kv_heads(self.size("num_key_value_heads"), self.size("head_dim"))
 
     @cached_property
     def qkv(self) -> Fused:
@@ -157,8 +157,7 @@ class Decoder(Family):
 
     def attention(self, index: int) -> Iterable[WeightModule]:
         """A layer's attention weights."""
-        stored = [f"{ATTENTION}.{part}_proj" for part in "qkv"]
-        yield linear(f"{ATTENTION}.qkv_proj", self.qkv, self.hidden, stored=stored, bias=self.qkv_bias)
+        yield linear(f"{ATTENTION}.qkv_proj", self.qkv, self.hidden, stored=SEPARATE_QKV, bias=self.qkv_bias)
         yield linear(f"{ATTENTION}.o_proj", self.hidden, self.heads, bias=self.o_bias)
         if self.qk_norm:
             yield norm(f"{ATTENTION}.q_norm", self.heads.width)
@@ -170,8 +169,7 @@ class Decoder(Family):
         """The scales of a quantized KV cache: scalars, unless the config says that each head has its own."""
         if not _scales_each_head(self.config.quantization_config or {}):
             return cache_scales()
-        each_kv_head = Heads(self.kv_heads.count, replicate=True, name="KV heads")
-        return cache_scales(query=(Heads(self.heads.count), 1, 1), cache=(each_kv_head, 1, 1))
+        return cache_scales(query=(Heads(self.heads.count), 1, 1), cache=(kv_heads(self.kv_heads.count), 1, 1))
 
     def feed_forward(self, index: int) -> Iterable[WeightModule]:
         """A layer's FFN, dense or with experts."""

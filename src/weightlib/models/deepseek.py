@@ -4,17 +4,17 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from weightlib import ModelConfig, WeightModule
-from weightlib.models.blocks import ATTENTION, LAYER, MLP, hyper_connection, linear, norm, parameter
+from weightlib.models.blocks import ATTENTION, LAYER, MLP, hyper_connection, kv_heads, linear, norm, parameter
 from weightlib.models.latent import INDEXER, LATENT_DEFAULTS, has_indexer, indexer, latent_attention
 from weightlib.models.moe import MoeDecoder
-from weightlib.models.rows import W123, DecoderRow, MoeRow
+from weightlib.models.rows import MIXTRAL_FFN_NAMES, ROUTED_EXPERTS_KEY, DecoderRow, MoeRow
 from weightlib.splits import Dim, Heads
 
 
 class DeepseekV2(MoeDecoder):
     model_types: ClassVar[tuple[str, ...]] = ("deepseek_v2",)
     defaults = LATENT_DEFAULTS | {"n_shared_experts": 2}
-    size_keys = {"num_experts": "n_routed_experts"}
+    size_keys = ROUTED_EXPERTS_KEY
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -35,7 +35,7 @@ class LatentMoe(MoeRow):
     """DeepSeek-V3's weights, which many later models share."""
 
     defaults = DeepseekV3.defaults
-    size_keys = DeepseekV3.size_keys
+    size_keys = ROUTED_EXPERTS_KEY
     is_latent = score_correction = True
 
 
@@ -71,10 +71,10 @@ class DeepseekV4(MoeRow):
 
     model_types = ("deepseek_v4", "deepseek_ref")
     defaults = {"n_shared_experts": 1, "num_hash_layers": 3, "hc_mult": 4}
-    size_keys = DeepseekV3.size_keys
+    size_keys = ROUTED_EXPERTS_KEY
     stored_head = ("head.weight", "lm_head.weight")
     stored_names = {
-        **W123,
+        **MIXTRAL_FFN_NAMES,
         **HYPER_CONNECTION_NAMES,
         **{f"hc_head.{key}": f"hc_head_{key}|hc_head.hc_{key}" for key in ("fn", "base", "scale")},
         **{f"{part}_proj": f"w{part}|{part}_proj" for part in ("q_a", "q_b", "kv", "o_a", "o_b")},
@@ -97,8 +97,8 @@ class DeepseekV4(MoeRow):
     draft_names = {"shared_head.norm": "norm", "shared_head.head": "head", "embed_tokens": "emb.tok_emb"}
 
     def layer(self, index: int) -> Iterable[WeightModule]:
-        is_hashed = self.per_layer("mlp_layer_types", index, "hash_moe" * (index < self.count("num_hash_layers")))
-        if is_hashed == "hash_moe" and index < self.num_layers:
+        usual = "hash_moe" if index < self.count("num_hash_layers") else "moe"
+        if self.per_layer("mlp_layer_types", index, usual) == "hash_moe" and index < self.num_layers:
             # A table gives each token's experts.
             yield parameter(f"{MLP}.gate.tid2eid", self.vocab.extent, self.size("num_experts_per_tok"), keep_dtype=True)
         else:
@@ -111,7 +111,7 @@ class DeepseekV4(MoeRow):
         yield linear(f"{ATTENTION}.q_a_proj", rank, self.hidden)
         yield norm(f"{ATTENTION}.q_a_layernorm", rank)
         yield linear(f"{ATTENTION}.q_b_proj", heads, rank)
-        yield linear(f"{ATTENTION}.kv_proj", Heads(1, heads.width, replicate=True, name="KV heads"), self.hidden)
+        yield linear(f"{ATTENTION}.kv_proj", kv_heads(1, heads.width), self.hidden)
         yield norm(f"{ATTENTION}.kv_norm", heads.width)
         yield parameter(f"{ATTENTION}.sinks", self.each_head, keep_dtype=True)
         yield linear(f"{ATTENTION}.o_a_proj", groups, Dim(heads.extent // groups.count))
@@ -129,7 +129,7 @@ class DeepseekV4(MoeRow):
         return (stream_merger(self, "model.hc_head"), *super().outputs())
 
     def draft_inputs(self) -> Iterable[WeightModule]:
-        *others, _ = super().draft_inputs()
+        *others, _eh_proj = super().draft_inputs()
         return (*others, *(linear(f"{LAYER}.{x}_proj", Dim(self.hidden.extent), self.hidden) for x in "eh"))
 
     def draft_outputs(self) -> Iterable[WeightModule]:
@@ -146,7 +146,7 @@ class DeepseekV4(MoeRow):
         return self.count(f"compress_rates.{kind}"), kind == "compressed_sparse_attention"
 
     def _compressor(self, parent: str, ratio: int, width: int, overlaps: bool) -> Iterable[WeightModule]:
-        rows = Dim(width * (1 + overlaps))
+        rows = Dim(2 * width if overlaps else width)
         yield parameter(f"{parent}.compressor.ape", ratio, rows, keep_dtype=True)
         yield linear(f"{parent}.compressor.kv_proj", rows, self.hidden, quantizable=False)
         yield linear(f"{parent}.compressor.score_proj", rows, self.hidden, quantizable=False)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from weightlib import Checkpoint, ModelConfig, WeightModule
-from weightlib.models.blocks import ATTENTION, LAYER, linear, norm, parameter
+from weightlib.models.blocks import ATTENTION, LAYER, SEPARATE_QKV, linear, norm, parameter
 from weightlib.models.decoder import Decoder
 from weightlib.models.latent import latent_attention
 from weightlib.models.rows import DecoderRow
@@ -30,12 +30,12 @@ class Eagle(DecoderRow):
     def __init__(self, config: ModelConfig) -> None:
         config = _unnested(config)
         kind = find_family(config)
-        self.like = (
-            kind(config) if kind and issubclass(kind, Decoder) and not issubclass(kind, Eagle) else Decoder(config)
-        )
-        super().__init__(self.like.config)
-        self.stored_names = {**self.like.stored_names, "model.fc": "|".join(_PROJECTIONS)}
-        self.stored_head = self.like.stored_head
+        if not kind or not issubclass(kind, Decoder) or issubclass(kind, Eagle):
+            kind = Decoder
+        self.layers_family = kind(config)
+        super().__init__(self.layers_family.config)
+        self.stored_names = {**self.layers_family.stored_names, "model.fc": "|".join(_PROJECTIONS)}
+        self.stored_head = self.layers_family.stored_head
 
     @classmethod
     def recognizes(cls, checkpoint: Checkpoint) -> bool:
@@ -50,7 +50,7 @@ class Eagle(DecoderRow):
 
     def locate(self, checkpoint: Checkpoint) -> None:
         super().locate(checkpoint)
-        self.like.locate(checkpoint)
+        self.layers_family.locate(checkpoint)
 
     def inputs(self) -> Iterable[WeightModule]:
         yield parameter("model.embed_tokens.weight", self.vocab, self.hidden, optional=True)
@@ -61,7 +61,7 @@ class Eagle(DecoderRow):
 
     def layer(self, index: int) -> Iterable[WeightModule]:
         first = f"{LAYER}.input_layernorm"
-        for weight in self.like.layer(index):
+        for weight in self.layers_family.layer(index):
             is_optional = index == 0 and weight.name == first
             yield parameter(f"{first}.weight", self.hidden, optional=True) if is_optional else weight
 
@@ -90,9 +90,9 @@ class Eagle3(Eagle):
         if self.count("kv_lora_rank"):
             yield from latent_attention(self, source=columns)
         else:
-            stored = [f"{ATTENTION}.{part}_proj" for part in "qkv"]
-            yield linear(f"{ATTENTION}.qkv_proj", self.qkv, columns, stored=stored, bias=self.qkv_bias)
-            yield from list(self.attention(index))[1:]
+            yield linear(f"{ATTENTION}.qkv_proj", self.qkv, columns, stored=SEPARATE_QKV, bias=self.qkv_bias)
+            _qkv_proj, *others = self.attention(index)
+            yield from others
         yield from (norm(f"{LAYER}.{name}", self.hidden) for name in (*self.layer_norms, "hidden_norm"))
         yield from self.feed_forward(index)
 

@@ -1,12 +1,12 @@
 """BERT and its kin, with the heads that make them embedders, rerankers and classifiers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from weightlib import WeightModule
 from weightlib.models.blocks import MLP, linear
 from weightlib.models.rows import TIED, flag_of, size_of
-from weightlib.models.task_rows import TaskRow, whole
+from weightlib.models.task_rows import TaskRow, optional_modules
 from weightlib.splits import Fused
 
 
@@ -47,13 +47,13 @@ class Bert(TaskRow):
     input_extras = {
         "model.embed_positions.weight": ["max_position_embeddings", "embedded"],
         "model.embed_token_types.weight?": [None, "embedded"],
-        **whole("model.embeddings_project"),
+        **optional_modules("model.embeddings_project"),
         "model.embeddings.task_type_embeddings.weight?": [None, "embedded"],
     }
     output_extras = {
-        **whole("model.pooler.dense", "pre_classifier", "cls.seq_relationship", "lm_head.dense"),
-        **whole("discriminator_predictions.dense", "discriminator_predictions.dense_prediction"),
-        **whole("lm_head.norm", ndim=1),
+        **optional_modules("model.pooler.dense", "pre_classifier", "cls.seq_relationship", "lm_head.dense"),
+        **optional_modules("discriminator_predictions.dense", "discriminator_predictions.dense_prediction"),
+        **optional_modules("lm_head.norm", ndim=1),
         "lm_head.bias?": ["vocab"],
         "lm_head.decoder.bias?": ["vocab"],
     }
@@ -123,8 +123,8 @@ class DebertaV2(Bert):
         "model.pooler": "pooler",
     }
     input_extras = {
-        **whole("model.embed_positions", "model.embed_token_types", "model.encoder.rel_embeddings"),
-        **whole("model.encoder.LayerNorm", ndim=1),
+        **optional_modules("model.embed_positions", "model.embed_token_types", "model.encoder.rel_embeddings"),
+        **optional_modules("model.encoder.LayerNorm", ndim=1),
     }
 
 
@@ -193,13 +193,17 @@ class ModernBert(TaskRow):
         "lm_head.bias": "decoder.bias",
     }
     stored_fused: tuple[str, ...] = ("qkv_proj", "gate_up_proj")
-    output_extras = {**whole("lm_head.dense"), **whole("lm_head.norm", ndim=1), "lm_head.bias?": ["vocab"]}
+    output_extras = {
+        **optional_modules("lm_head.dense"),
+        **optional_modules("lm_head.norm", ndim=1),
+        "lm_head.bias?": ["vocab"],
+    }
     qkv_bias = o_bias = flag_of("attention_bias")
     ffn_bias, norm_bias = flag_of("mlp_bias"), flag_of("norm_bias")
     is_gated = has_embed_norm = True
 
-    def norms(self, index: int) -> Iterable[WeightModule]:
-        return list(super().norms(index))[0 if index else 1 :]
+    def norm_names(self, index: int) -> Sequence[str]:
+        return self.layer_norms if index else ("mlp_norm",)
 
 
 class ModernBertDecoder(ModernBert):

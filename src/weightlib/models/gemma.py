@@ -7,11 +7,11 @@ from typing import ClassVar
 from weightlib import WeightModule
 from weightlib.models.blocks import ATTENTION, LAYER, MLP, linear, norm, parameter
 from weightlib.models.decoder import Decoder, dense_ffn
-from weightlib.models.rows import LayerHeads, MoeRow
+from weightlib.models.rows import TIED, LayerHeads, MoeRow
 from weightlib.splits import Dim, Even, Fused
 
 _SANDWICH = (*Decoder.layer_norms, "pre_feedforward_layernorm", "post_feedforward_layernorm")
-_DEFAULTS = {"head_dim": 256, "tie_word_embeddings": True}
+_DEFAULTS = TIED | {"head_dim": 256}
 _SIZES = {
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -63,7 +63,7 @@ class Gemma4(MoeRow):
     def layer_heads(self, index: int) -> LayerHeads:
         kv_count, width = self.kv_heads.count, self.heads.width
         if self.config.get("per_layer_config") is not None:
-            return self.overridden_heads(index)
+            return self._overridden_heads(index)
         if self._is_global(index):
             width = self.size("global_head_dim")
             kv_count = (self.flag("attention_k_eq_v") and self.count("num_global_key_value_heads")) or kv_count
@@ -84,7 +84,7 @@ class Gemma4(MoeRow):
 
     def feed_forward(self, index: int) -> Iterable[WeightModule]:
         is_wide = self.flag("use_double_wide_mlp") and 0 < self._reusing_layers.start <= index
-        yield from self.gated_ffn(MLP, dense_ffn(self.ffn_width * (1 + is_wide)))
+        yield from self.gated_ffn(MLP, dense_ffn(2 * self.ffn_width if is_wide else self.ffn_width))
         if self.flag("enable_moe_block"):
             yield from (*self.router(), *self.routed_experts())
             names = ("post_feedforward_layernorm_1", "pre_feedforward_layernorm_2", "post_feedforward_layernorm_2")
@@ -102,6 +102,13 @@ class Gemma4(MoeRow):
     @property
     def _reusing_layers(self) -> range:
         return range(max(self.num_layers - self.count("num_kv_shared_layers"), 0), self.num_layers)
+
+    def _overridden_heads(self, index: int) -> LayerHeads:
+        """As transformers saves them, by layer number with or without zeros in front."""
+        spellings = (n for n in self.config.get("per_layer_config") if str(n).lstrip("0") == str(index).lstrip("0"))
+        own = f"per_layer_config.{next(spellings, index)}"
+        keys = ("num_attention_heads", "num_key_value_heads", "head_dim")
+        return LayerHeads.of(*(self.count(f"{own}.{key}") or self.size(key) for key in keys))
 
     def _is_global(self, index: int) -> bool:
         usual = "sliding_attention" if (index + 1) % 6 else "full_attention"

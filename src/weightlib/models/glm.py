@@ -2,24 +2,21 @@
 
 from collections.abc import Iterable
 
-from weightlib import ModelConfig, WeightModule
+from weightlib import WeightModule
 from weightlib.models.blocks import parameter
 from weightlib.models.deepseek import HYPER_CONNECTION_NAMES, DeepseekV32, LatentMoe, hyper_connections
 from weightlib.models.latent import INDEXER, has_indexer
 from weightlib.models.mixers import KIMI_DELTA_KEYS, KIMI_DELTA_NAMES, kimi_delta
 from weightlib.models.moe import MoeDecoder
+from weightlib.models.rows import ROUTED_EXPERTS_KEY, flag_of
 
 
 class Glm4Moe(MoeDecoder):
     model_types = ("glm4_moe",)
     defaults = {"first_k_dense_replace": 1, "n_shared_experts": 1}
-    size_keys = {"num_experts": "n_routed_experts"}
+    size_keys = ROUTED_EXPERTS_KEY
     score_correction = True
-    o_bias = False
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        self.qk_norm = self.flag("use_qk_norm")
+    qk_norm, o_bias = flag_of("use_qk_norm"), False
 
 
 class Glm4MoeLite(LatentMoe):

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterable
 
+from weightlib import AtomicWeight, CkptWeightInfo, WeightModule
 from weightlib.models.blocks import ATTENTION, MLP, linear, parameter
 from weightlib.models.moe import EXPERTS, MoeDecoder
 from weightlib.splits import Dim, Fused, Heads
-from weightlib.weights.atomic import AtomicWeight
-from weightlib.weights.declaration import CkptWeightInfo
-from weightlib.weights.module import WeightModule
 from weightlib.weights.names import EXPERT
 
 

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from weightlib.models.mixers import MAMBA_DEFAULTS, mamba2
-from weightlib.models.rows import DecoderRow, MoeRow, size_of
+from weightlib.models.rows import TIED, DecoderRow, MoeRow, size_of
 
 
 class Granite(DecoderRow):
@@ -12,7 +12,7 @@ class Granite(DecoderRow):
 
 class GraniteSwa(DecoderRow):
     model_types = ("granite_swa",)
-    defaults = {"tie_word_embeddings": True}
+    defaults = TIED
     attention_extras = {"sinks": ["each_head"]}
 
 

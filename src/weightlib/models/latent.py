@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from weightlib import WeightModule
 from weightlib.models.blocks import ATTENTION, cache_scales, linear, norm
 from weightlib.models.decoder import Decoder
 from weightlib.splits import Dim, Heads
-from weightlib.weights.module import WeightModule
 
 LATENT_DEFAULTS = {
     "q_lora_rank": 1536,

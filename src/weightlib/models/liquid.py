@@ -1,19 +1,18 @@
 """LFM2 and LFM3, most of whose layers have a short convolution in place of attention."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import ClassVar
 
-from weightlib import ModelConfig, WeightModule
-from weightlib.models.blocks import LAYER, norm
+from weightlib import ModelConfig
 from weightlib.models.mixers import short_conv
-from weightlib.models.rows import SANDWICH_NORMS, W123, MoeRow, flag_of
+from weightlib.models.rows import MIXTRAL_FFN_NAMES, SANDWICH_NORMS, TIED, MoeRow, flag_of
 
 
 class Lfm2Moe(MoeRow):
     model_types: ClassVar[tuple[str, ...]] = ("lfm2_moe",)
-    defaults = {"tie_word_embeddings": True, "conv_L_cache": 3, "use_expert_bias": True, "num_dense_layers": 2}
+    defaults = TIED | {"conv_L_cache": 3, "use_expert_bias": True, "num_dense_layers": 2}
     other_keys = {"tie_word_embeddings": "tie_embedding"}
-    stored_names = W123 | {
+    stored_names = MIXTRAL_FFN_NAMES | {
         "model.norm": "model.embedding_norm",
         "input_layernorm": "operator_norm",
         "post_attention_layernorm": "ffn_norm",
@@ -64,6 +63,5 @@ class Lfm3(Lfm2Moe):
             stored = ("operator_norm", "ffn_norm", "post_operator_norm", "post_ffn_norm")
             self.stored_names = self.stored_names | dict(zip(SANDWICH_NORMS, stored, strict=True))
 
-    def norms(self, index: int) -> Iterable[WeightModule]:
-        names = SANDWICH_NORMS if self.flag("use_sandwich_norm") else self.layer_norms
-        return [norm(f"{LAYER}.{name}", self.hidden) for name in names]
+    def norm_names(self, index: int) -> Sequence[str]:
+        return SANDWICH_NORMS if self.flag("use_sandwich_norm") else self.layer_norms

@@ -1,11 +1,11 @@
 """Dense decoders that differ little from Llama, in the order of their makers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import ClassVar
 
 from weightlib import ModelConfig, WeightModule
-from weightlib.models.blocks import ATTENTION, LAYER, MLP, linear, norm, spanning_norm
+from weightlib.models.blocks import ATTENTION, MLP, linear, norm, spanning_norm
 from weightlib.models.classic import GPT2_NAMES
 from weightlib.models.rows import POST_NORMS, SANDWICH_NORMS, TIED, DecoderRow, flag_of
 from weightlib.splits import Dim, Even, Fused
@@ -207,9 +207,8 @@ class HyperClovaX(DecoderRow):
     model_types = ("hyperclovax",)
     defaults = {"use_post_norm": True}
 
-    def norms(self, index: int) -> Iterable[WeightModule]:
-        after = ("post_norm1", "post_norm2") if self.flag("use_post_norm") else ()
-        return [norm(f"{LAYER}.{name}", self.hidden) for name in (*self.layer_norms, *after)]
+    def norm_names(self, index: int) -> Sequence[str]:
+        return (*self.layer_norms, "post_norm1", "post_norm2") if self.flag("use_post_norm") else self.layer_norms
 
 
 class Nemotron(DecoderRow):
@@ -233,8 +232,8 @@ class StableLm(DecoderRow):
     model_types = ("stablelm",)
     qkv_bias, o_bias, norm_bias = flag_of("use_qkv_bias"), False, True
 
-    def norms(self, index: int) -> Iterable[WeightModule]:
-        return list(super().norms(index))[: 1 if self.flag("use_parallel_residual") else 2]
+    def norm_names(self, index: int) -> Sequence[str]:
+        return ("input_layernorm",) if self.flag("use_parallel_residual") else self.layer_norms
 
     def attention(self, index: int) -> Iterable[WeightModule]:
         yield from super().attention(index)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from weightlib import ModelConfig
-from weightlib.models import Decoder
+from weightlib.models.decoder import Decoder
 from weightlib.splits import Fused, Heads, Reordered, Run, Selection, Vocab
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 from weightlib import Checkpoint, WeightModule
 from weightlib.models.blocks import linear, norm
 from weightlib.models.latent import INDEXER
-from weightlib.models.rows import FINAL_LAYERNORM, W123_EXPERTS, MoeRow, size_of
+from weightlib.models.rows import FINAL_LAYERNORM, MIXTRAL_EXPERTS, MoeRow, size_of
 from weightlib.splits import Dim, Heads
 
 
@@ -21,7 +21,7 @@ class MinimaxM2(MoeRow):
         "mlp.experts": "block_sparse_moe.experts|mlp.experts",
         "mlp.shared_experts": "block_sparse_moe.shared_experts|mlp.shared_experts",
     }
-    stored_experts = W123_EXPERTS
+    stored_experts = MIXTRAL_EXPERTS
     expert_width_key = "intermediate_size"
     qk_norm = score_correction = True
     qk_norm_kind = "all heads, sharded"
@@ -43,7 +43,7 @@ class MinimaxM3(MoeRow):
     draft_names = FINAL_LAYERNORM | {
         part: f"transformer_layer.{part}" for part in ("self_attn", "mlp", *MoeRow.layer_norms)
     }
-    stored_experts = W123_EXPERTS
+    stored_experts = MIXTRAL_EXPERTS
     expert_width_key = "intermediate_size"
     qk_norm = score_correction = True
     ffn_width = size_of("dense_intermediate_size")

@@ -1,17 +1,18 @@
-"""Mistral 4, and the layout in which Mistral releases its models with experts, latent attention or vision."""
+"""Mixtral, Mistral 4, and the layout in which Mistral releases its models with experts, latent attention or vision."""
 
 from collections.abc import Iterable
 
 from weightlib import ModelConfig, WeightModule
-from weightlib.models.blocks import ATTENTION, linear, norm, parameter
+from weightlib.models.blocks import ATTENTION, SEPARATE_QKV, linear, norm, parameter
 from weightlib.models.deepseek import LatentMoe
 from weightlib.models.latent import INDEXER, indexer, latent_attention
 from weightlib.models.meta_llama import rotary_pairs
-from weightlib.models.rows import W123, LayerHeads, MoeRow
+from weightlib.models.moe import MoeDecoder
+from weightlib.models.rows import MIXTRAL_EXPERTS, MIXTRAL_FFN_NAMES, ROUTED_EXPERTS_KEY, LayerHeads, MoeRow
 from weightlib.splits import Dim, Fused
 
 _OWN_NAMES = {
-    **W123,
+    **MIXTRAL_FFN_NAMES,
     **{f"{part}_proj": f"w{part}|{part}_proj" for part in ("q", "k", "v", "o", "q_a", "q_b", "kv_b")},
     **{f"{part}_layernorm": f"{part}_norm|{part}_layernorm" for part in ("q_a", "kv_a")},
     **{f"mlp.{part}": f"{part}|feed_forward.{part}|mlp.{part}" for part in ("gate", "experts", "shared_experts")},
@@ -22,6 +23,16 @@ _OWN_NAMES = {
     "self_attn": "attention|self_attn",
     "mlp": "feed_forward|mlp",
 }
+
+
+class Mixtral(MoeDecoder):
+    """In the names of its release, and in those that later tools give it."""
+
+    model_types = ("mixtral",)
+    defaults = {"num_key_value_heads": 8, "num_local_experts": 8}
+    stored_mixtures = ("block_sparse_moe", "mlp")
+    stored_experts = MIXTRAL_EXPERTS
+    expert_width_key = "intermediate_size"
 
 
 class Mistral4(LatentMoe):
@@ -58,7 +69,7 @@ class MistralLayout(MoeRow):
 
     def qkv_projection(self, heads: LayerHeads) -> WeightModule:
         rows = Fused(q=rotary_pairs(heads.q), k=rotary_pairs(heads.k), v=heads.v)
-        return linear(f"{ATTENTION}.qkv_proj", rows, self.hidden, stored=[f"{ATTENTION}.{x}_proj" for x in "qkv"])
+        return linear(f"{ATTENTION}.qkv_proj", rows, self.hidden, stored=SEPARATE_QKV)
 
 
 class MistralLarge4(MistralLayout):
@@ -73,7 +84,7 @@ class MistralLarge4(MistralLayout):
         "kv_source_layers": "kv_sharing.source_layers_str",
         "no_rope_layers": "nope",
     }
-    size_keys = {"num_experts": "n_routed_experts"}
+    size_keys = ROUTED_EXPERTS_KEY
     stored_names = _OWN_NAMES | {
         "softmax_scaling.scale": "ssmax_scaling.s|softmax_scaling.scale",
         "softmax_scaling.bias": "ssmax_scaling.b|softmax_scaling.bias",
@@ -83,7 +94,7 @@ class MistralLarge4(MistralLayout):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self._is_own_layout = config.model_type == "meta_llama"
-        self.maker = "Mistral" * self._is_own_layout
+        self.maker = "Mistral" if self._is_own_layout else ""
 
     @classmethod
     def support(cls, config: ModelConfig) -> bool:
@@ -111,6 +122,7 @@ class MistralLarge4(MistralLayout):
     def _entry(self, key: str, index: int, default: object) -> object:
         """A params.json gives these lists as repeating patterns, with commas."""
         stated = self.config.get(key)
-        if isinstance(stated, str) and (pattern := stated.split(",")):
+        if isinstance(stated, str):
+            pattern = stated.split(",")
             return pattern[index % len(pattern)].strip()
         return self.per_layer(key, index, default)

@@ -2,13 +2,11 @@
 
 from collections.abc import Iterator
 
-from weightlib.models.blocks import ATTENTION, LAYER, linear, norm, parameter, spanning_norm
+from weightlib import AtomicWeight, CkptWeightInfo, WeightModule
+from weightlib.models.blocks import ATTENTION, LAYER, SEPARATE_QKV, linear, norm, parameter, spanning_norm
 from weightlib.models.decoder import Decoder
 from weightlib.splits import Dim, Even, Fused, Heads
 from weightlib.splits.fused import Stretch
-from weightlib.weights.atomic import AtomicWeight
-from weightlib.weights.declaration import CkptWeightInfo
-from weightlib.weights.module import WeightModule
 
 MAMBA = f"{LAYER}.mamba"
 DELTA_NET = f"{LAYER}.linear_attn"
@@ -65,7 +63,7 @@ def short_conv(family: Decoder) -> Iterator[WeightModule]:
     yield linear(f"{LAYER}.conv.out_proj", family.hidden, channels, bias=bias)
 
 
-def gated_delta_net(family: Decoder, storage: str = "qkv, z") -> Iterator[WeightModule]:
+def gated_delta_net(family: Decoder, storage: str) -> Iterator[WeightModule]:
     """`storage` says how q, k, v and z are stored: "qkv, z", "q, k, v, z", or "interleaved" by key head."""
     key_count, value_count = family.size("linear_num_key_heads"), family.size("linear_num_value_heads")
     keys = Heads(key_count, family.size("linear_key_head_dim"), replicate=True, name="linear key heads")
@@ -87,7 +85,7 @@ def kimi_delta(family: Decoder) -> Iterator[WeightModule]:
     """A delta rule that decays each channel at its own rate. Its gates have a low rank, unless the config says not."""
     heads = Heads(family.size("linear_num_heads"), family.size("linear_head_dim"), name="linear heads")
     each, qkv, hidden = Heads(heads.count, name="linear heads"), Fused(q=heads, k=heads, v=heads), family.hidden
-    yield linear(f"{ATTENTION}.qkv_proj", qkv, hidden, stored=[f"{ATTENTION}.{part}_proj" for part in "qkv"])
+    yield linear(f"{ATTENTION}.qkv_proj", qkv, hidden, stored=SEPARATE_QKV)
     yield _qkv_convolution(family, ATTENTION, qkv)
     yield linear(f"{ATTENTION}.b_proj", each, hidden, quantizable=False)
     for gate in "fg":
@@ -113,10 +111,8 @@ def _convolution(name: str, channels: Fused | Dim, kernel: int, bias: bool) -> I
 
 def _qkv_convolution(family: Decoder, module: str, channels: Fused) -> WeightModule:
     """Stored as one tensor or as three, which transformers makes of equal length whatever the segments are."""
-    one, three = (
-        [CkptWeightInfo(f"{module}.conv1d.weight")],
-        [CkptWeightInfo(f"{module}.{p}_conv1d.weight") for p in "qkv"],
-    )
+    one = [CkptWeightInfo(f"{module}.conv1d.weight")]
+    three = [CkptWeightInfo(f"{module}.{part}_conv1d.weight") for part in "qkv"]
     third = -(-channels.extent // 3)
     if third != channels.parts["q"].extent and family.stored_shape(".q_conv1d.weight")[:1] == (third,):
         channels = Stretch.pieces(channels, [third, third, channels.extent - 2 * third])

@@ -8,6 +8,7 @@ from weightlib.errors import ConfigError
 from weightlib.models.blocks import LAYER, MLP, parameter
 from weightlib.models.decoder import Decoder
 from weightlib.splits import Dim, Even, Experts, Fused
+from weightlib.splits.fused import Axis
 from weightlib.weights.atomic import AtomicWeight
 from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.module import WeightModule
@@ -75,19 +76,8 @@ class MoeDecoder(Decoder):
     def routed_experts(self) -> Iterable[WeightModule]:
         """`gate_up_proj` and `down_proj`, each stacked over the experts."""
         width = self.expert_ffn
-        gate, up, down = (self._one_by_one(*modules) for modules in zip(*self.stored_experts, strict=True))
-        yield AtomicWeight(
-            f"{EXPERTS}.gate_up_proj.weight",
-            [gate, up],
-            alternatives=[*self._stacked("gate_up_proj"), [self._one_by_one("gate_up_proj")]],
-            split=(self.experts, Fused(gate=width, up=width), self.hidden),
-        )
-        yield AtomicWeight(
-            f"{EXPERTS}.down_proj.weight",
-            [down],
-            alternatives=self._stacked("down_proj"),
-            split=(self.experts, self.hidden, width),
-        )
+        yield self._stack("gate_up_proj", Fused(gate=width, up=width), self.hidden)
+        yield self._stack("down_proj", self.hidden, width)
 
     def shared_experts(self) -> Iterable[WeightModule]:
         """The FFN that every token passes through, if the config has one in DeepSeek's keys or Qwen's."""
@@ -96,6 +86,17 @@ class MoeDecoder(Decoder):
         elif width := self.count("shared_expert_intermediate_size"):
             yield from self.gated_ffn(f"{MLP}.shared_expert", shared_ffn(width))
             yield parameter(f"{MLP}.shared_expert_gate.weight", 1, self.hidden)
+
+    def _stack(self, name: str, rows: Axis, columns: Dim) -> WeightModule:
+        usual, *others = self._stored_forms(name)
+        return AtomicWeight(f"{EXPERTS}.{name}.weight", usual, alternatives=others, split=(self.experts, rows, columns))
+
+    def _stored_forms(self, name: str) -> list[list[CkptWeightInfo]]:
+        """The sets of tensors that a checkpoint may hold for one stack."""
+        gate, up, down = (self._one_by_one(*modules) for modules in zip(*self.stored_experts, strict=True))
+        if name == "gate_up_proj":
+            return [[gate, up], *self._stacked(name), [self._one_by_one(name)]]
+        return [[up if name == "up_proj" else down], *self._stacked(name)]
 
     def _spellings(self, *names: str) -> list[str]:
         return [f"{LAYER}.{mixture}.{name}" for mixture in self.stored_mixtures for name in names]
@@ -109,16 +110,6 @@ class MoeDecoder(Decoder):
         if self.stacks_either_way and self.hidden.extent not in (self.expert_ffn.extent, 2 * self.expert_ffn.extent):
             orientations.append(not self.stacks_transposed)
         return [[CkptWeightInfo(self._spellings(f"experts.{name}"), transposed=turned)] for turned in orientations]
-
-    @cached_property
-    def _shown_transposed(self) -> bool | None:
-        """What the stored shapes show. The two stacks are never both square."""
-        width, hidden = self.expert_ffn.extent, self.hidden.extent
-        for name, rows, columns in (("down_proj", hidden, width), ("gate_up_proj", 2 * width, hidden)):
-            shape = self.stored_shape(f".experts.{name}")[1:]
-            if rows != columns and shape in ((rows, columns), (columns, rows)):
-                return shape == (columns, rows)
-        return None
 
 
 def shared_ffn(width: int) -> Dim:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from weightlib import CompositeWeight, ModelConfig, WeightModule
 from weightlib.models.blocks import LAYER, MLP, parameter
-from weightlib.models.rows import SANDWICH_NORMS, TIED, W123, LayerHeads, MoeRow, flag_of, size_of
+from weightlib.models.rows import MIXTRAL_FFN_NAMES, SANDWICH_NORMS, TIED, LayerHeads, MoeRow, flag_of, size_of
 from weightlib.weights.stored_names import renamed, with_stored_names
 
 _BIAS = "mlp.gate.e_score_correction_bias"
@@ -53,9 +53,8 @@ class Ernie45Moe(MoeRow):
 
     def is_sparse(self, index: int) -> bool:
         last = index if self.config.get("moe_layer_end_index") == -1 else self.count("moe_layer_end_index")
-        return self.count("moe_layer_start_index") <= index <= last and not (index + 1) % self.size(
-            "moe_layer_interval"
-        )
+        is_in_range = self.count("moe_layer_start_index") <= index <= last
+        return is_in_range and (index + 1) % self.size("moe_layer_interval") == 0
 
     def router(self) -> Iterable[WeightModule]:
         return (*super().router(), parameter(f"{LAYER}.{_BIAS}", 1, self.num_experts, keep_dtype=True))
@@ -120,7 +119,7 @@ class PhiMoe(MoeRow):
     """Microsoft."""
 
     model_types = ("phimoe",)
-    stored_names = W123 | {"mlp": "block_sparse_moe|mlp", "mlp.gate": "block_sparse_moe.gate|mlp.router"}
+    stored_names = MIXTRAL_FFN_NAMES | {"mlp": "block_sparse_moe|mlp", "mlp.gate": "block_sparse_moe.gate|mlp.router"}
     expert_width_key = "intermediate_size"
     norm_bias, head_bias = True, flag_of("lm_head_bias")
 

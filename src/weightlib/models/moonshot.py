@@ -6,7 +6,7 @@ from weightlib import Checkpoint, ModelConfig, WeightModule
 from weightlib.models.blocks import LAYER, MLP, norm, parameter
 from weightlib.models.deepseek import DeepseekV3, LatentMoe
 from weightlib.models.mixers import KIMI_DELTA_KEYS, KIMI_DELTA_NAMES, kimi_delta
-from weightlib.models.rows import W123_EXPERTS
+from weightlib.models.rows import MIXTRAL_EXPERTS
 
 
 class KimiK25(DeepseekV3):
@@ -37,7 +37,7 @@ class KimiLinear(LatentMoe):
         "latent_up_proj": "routed_expert_up_proj",
         "latent_norm": "routed_expert_norm",
     }
-    stored_experts = W123_EXPERTS
+    stored_experts = MIXTRAL_EXPERTS
     latent_width_key = "routed_expert_hidden_size"
     recurrence = kimi_delta
 

@@ -6,7 +6,7 @@ from weightlib import ModelConfig, WeightModule
 from weightlib.models.blocks import MLP
 from weightlib.models.decoder import dense_ffn
 from weightlib.models.mixers import MAMBA_DEFAULTS, mamba2
-from weightlib.models.rows import FINAL_LAYERNORM, DecoderRow, LayerHeads, MoeRow, size_of
+from weightlib.models.rows import FINAL_LAYERNORM, ROUTED_EXPERTS_KEY, DecoderRow, LayerHeads, MoeRow, size_of
 
 _BLOCKS = {"mamba": "M", "linear_attention": "M", "attention": "*", "full_attention": "*", "mlp": "-", "moe": "E"}
 
@@ -24,7 +24,7 @@ class NemotronH(MoeRow):
         "mamba_d_conv": "conv_kernel",
         "mamba_conv_bias": "use_conv_bias",
     }
-    size_keys = {"num_experts": "n_routed_experts"}
+    size_keys = ROUTED_EXPERTS_KEY
     roots = ("backbone.", "model.", "")
     stored_names = {
         **dict.fromkeys(("mamba", "self_attn", "mlp"), "mixer"),

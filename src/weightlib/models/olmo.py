@@ -1,10 +1,9 @@
 """OLMo 2 and 3 and their relatives, whose QK norms span all heads."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from weightlib import WeightModule
-from weightlib.models.blocks import LAYER, norm
 from weightlib.models.mixers import gated_delta_net
 from weightlib.models.rows import POST_NORMS, DecoderRow, MoeRow
 
@@ -39,9 +38,8 @@ class OlmoHybrid(Olmo2):
         "post_attention_layernorm": "feedforward_layer_norm|post_attention_layernorm",
     }
 
-    def norms(self, index: int) -> Iterable[WeightModule]:
-        names = DecoderRow.layer_norms if self.is_recurrent(index) else POST_NORMS
-        return [norm(f"{LAYER}.{name}", self.hidden) for name in names]
+    def norm_names(self, index: int) -> Sequence[str]:
+        return DecoderRow.layer_norms if self.is_recurrent(index) else POST_NORMS
 
     def recurrence(self) -> Iterable[WeightModule]:
         return gated_delta_net(self, "q, k, v, z")

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from weightlib import WeightModule
 from weightlib.models.blocks import ATTENTION, MLP, linear
 from weightlib.models.decoder import Decoder
 from weightlib.splits import Fused
-from weightlib.weights.module import WeightModule
 
 
 class Phi3(Decoder):

@@ -1,7 +1,10 @@
 """Qwen2 and Qwen3, dense and with experts, and the language models of their VL versions."""
 
+from functools import cached_property
+
 from weightlib.models.decoder import Decoder
 from weightlib.models.moe import MoeDecoder
+from weightlib.models.rows import flag_of
 
 
 class Qwen2(Decoder):
@@ -26,11 +29,7 @@ class Qwen3(Decoder):
 class Qwen2Moe(MoeDecoder):
     model_types = ("qwen2_moe",)
     defaults = {"qkv_bias": True, "shared_expert_intermediate_size": 5632}
-    o_bias = False
-
-    @property
-    def qkv_bias(self) -> bool:
-        return self.flag("qkv_bias")
+    qkv_bias, o_bias = flag_of("qkv_bias"), False
 
 
 class Qwen3Moe(MoeDecoder):
@@ -42,9 +41,13 @@ class Qwen3VlMoe(Qwen3Moe):
     model_types = ("qwen3_vl_moe_text",)
     stacks_either_way = True
 
-    @property
+    @cached_property
     def stacks_transposed(self) -> bool:
-        # Released as [experts, in, out], which transformers 5 turns round and does not turn back on saving.
-        if self._shown_transposed is not None:
-            return self._shown_transposed
+        """Released as [experts, in, out], which transformers 5 turns round and does not turn back on saving."""
+        width, hidden = self.expert_ffn.extent, self.hidden.extent
+        # The two stacks are never both square, so the stored shapes tell, if there are any.
+        for name, rows, columns in (("down_proj", hidden, width), ("gate_up_proj", 2 * width, hidden)):
+            shape = self.stored_shape(f".experts.{name}")[1:]
+            if rows != columns and shape in ((rows, columns), (columns, rows)):
+                return shape == (columns, rows)
         return str(self.config.get("transformers_version", "4.")).startswith("4.")

@@ -1,16 +1,15 @@
 """Qwen3-Next, 3.5 and 4: most layers have a gated delta net, and the others gate their attention's output."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import ClassVar
 
 from weightlib import AtomicWeight, CkptWeightInfo, CompositeWeight, ConfigError, WeightModule
 from weightlib.models.blocks import LAYER, linear, norm, parameter
-from weightlib.models.decoder import MTP_MODULE, Decoder
 from weightlib.models.latent import INDEXER
 from weightlib.models.mixers import gated_delta_net
 from weightlib.models.moe import MoeDecoder
-from weightlib.splits import Dim, Even, Fused, Heads
+from weightlib.models.rows import DecoderRow
+from weightlib.splits import Dim, Even
 from weightlib.splits.fused import Stretch
 
 #: The parts around Qwen's speculative layers are stored once for all of them.
@@ -22,40 +21,31 @@ DRAFT_NAMES = {
 }
 
 
-class Qwen35(Decoder):
+class Qwen35(DecoderRow):
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text")
     defaults = {"head_dim": 256, "full_attention_interval": 4, "linear_conv_kernel_dim": 4}
-    qk_norm = True
+    strict = qk_norm = True
+    output_gate = "in q"
     draft_names = DRAFT_NAMES
     draft_period = 0
     delta_net_storage = "qkv, z"
     attention_kinds: ClassVar[tuple[str, ...]] = ("full_attention",)
 
-    @cached_property
-    def qkv(self) -> Fused:
-        # Each query head is followed by its output gate.
-        return Fused(q=Heads(self.heads.count, 2 * self.heads.width), k=self.kv_heads, v=self.kv_heads)
+    def recurrence(self) -> Iterable[WeightModule]:
+        return gated_delta_net(self, self.delta_net_storage)
 
-    def attention(self, index: int) -> Iterable[WeightModule]:
-        return (
-            super().attention(index)
-            if self._has_full_attention(index)
-            else gated_delta_net(self, self.delta_net_storage)
-        )
-
-    def draft_patterns(self) -> Iterable[str]:
-        return (*super().draft_patterns(), MTP_MODULE)
-
-    def _has_full_attention(self, index: int) -> bool:
+    def is_recurrent(self, index: int) -> bool:
         kinds = self.config.get("layer_types")
-        if kinds is None or index >= self.num_layers:
-            return index >= self.num_layers or (index + 1) % self.size("full_attention_interval") == 0
+        if index >= self.num_layers:
+            return False
+        if kinds is None:
+            return (index + 1) % self.size("full_attention_interval") != 0
         kind = kinds[index] if isinstance(kinds, list | tuple) and index < len(kinds) else None
         if kind not in ("linear_attention", *self.attention_kinds):
             raise ConfigError(
                 f"layer_types in the config has {kind!r} for layer {index}: make it linear_attention or full_attention"
             )
-        return bool(kind != "linear_attention")
+        return bool(kind == "linear_attention")
 
 
 class Qwen35Moe(Qwen35, MoeDecoder):
@@ -91,7 +81,7 @@ class Qwen4(Qwen35):
         for name in (f"{LAYER}.attn_hyper_connection", f"{LAYER}.mlp_hyper_connection"):
             yield self._stream_mixer(name)
             yield parameter(f"{name}.block_inject_weight.weight", self.size("hc_count"), self.streams)
-        if self._has_full_attention(index) and (count := self.count("indexer_n_heads")):
+        if not self.is_recurrent(index) and (count := self.count("indexer_n_heads")):
             width = self.size("indexer_head_dim")
             yield linear(f"{INDEXER}.index_qk_proj", Dim((count + self.size("indexer_kv_heads")) * width), self.hidden)
             yield from (norm(f"{INDEXER}.{part}_layernorm", width) for part in "qk")
@@ -126,11 +116,8 @@ class Qwen4(Qwen35):
         yield AtomicWeight(
             f"{table}.weight", stored or [CkptWeightInfo(f"{table}.weight")], split=split, quantizable=False
         )
-        for key, size in {
-            "layer_multipliers": count,
-            "ngram_heads_vocab_sizes": heads,
-            "ngram_heads_offsets": heads,
-        }.items():
+        lengths = {"layer_multipliers": count, "ngram_heads_vocab_sizes": heads, "ngram_heads_offsets": heads}
+        for key, size in lengths.items():
             yield parameter(f"{name}.ple_embedding.{key}", size, keep_dtype=True, optional=True)
         yield linear(f"{name}.key_proj", Dim(self.streams), Dim(width))
         yield linear(f"{name}.value_proj", self.hidden, Dim(width))

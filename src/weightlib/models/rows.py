@@ -6,26 +6,36 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from typing_extensions import override
 
-from weightlib.models.blocks import ATTENTION, LAYER, MLP, linear, norm, parameter, spanning_norm
+from weightlib import CkptWeightInfo, WeightModule
+from weightlib.models.blocks import (
+    ATTENTION,
+    LAYER,
+    MLP,
+    SEPARATE_QKV,
+    kv_heads,
+    linear,
+    norm,
+    parameter,
+    spanning_norm,
+)
 from weightlib.models.decoder import MTP_MODULE, Decoder
 from weightlib.models.latent import latent_attention
-from weightlib.models.moe import EXPERTS, MoeDecoder, shared_ffn
+from weightlib.models.moe import MoeDecoder, shared_ffn
 from weightlib.splits import Dim, Fused, Heads
 from weightlib.splits.fused import Axis
-from weightlib.weights.atomic import AtomicWeight
-from weightlib.weights.declaration import CkptWeightInfo
-from weightlib.weights.module import WeightModule
 
 #: Tensors by name, each with its axes: a size, `None` for any size, an attribute of the family or a key of the
 #: config. A name that ends in "?" may be absent.
 Extras: TypeAlias = Mapping[str, Sequence[int | str | None]]
 
 TIED: dict[str, Any] = {"tie_word_embeddings": True}
+#: For `size_keys`, in the families that took up DeepSeek's name for the number of experts.
+ROUTED_EXPERTS_KEY = {"num_experts": "n_routed_experts"}
 POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 SANDWICH_NORMS = ("input_layernorm", "pre_feedforward_layernorm", *POST_NORMS)
 #: Mixtral's names for the gate, up and down projections, or the usual ones.
-W123 = {"gate_proj": "w1|gate_proj", "up_proj": "w3|up_proj", "down_proj": "w2|down_proj"}
-W123_EXPERTS = (("w1", "w3", "w2"), *MoeDecoder.stored_experts)
+MIXTRAL_FFN_NAMES = {"gate_proj": "w1|gate_proj", "up_proj": "w3|up_proj", "down_proj": "w2|down_proj"}
+MIXTRAL_EXPERTS = (("w1", "w3", "w2"), *MoeDecoder.stored_experts)
 #: The other common name of the norm after a speculative layer.
 FINAL_LAYERNORM = {"shared_head.norm": "final_layernorm"}
 
@@ -49,8 +59,7 @@ class LayerHeads(NamedTuple):
 
     @classmethod
     def of(cls, count: int, kv_count: int, width: int, value_width: int = 0) -> "LayerHeads":
-        k, v = (Heads(kv_count, size or width, replicate=True, name="KV heads") for size in (width, value_width))
-        return cls(Heads(count, width), k, v)
+        return cls(Heads(count, width), kv_heads(kv_count, width), kv_heads(kv_count, value_width or width))
 
     @property
     def output(self) -> Heads:
@@ -97,14 +106,6 @@ class DecoderRow(Decoder):
             raise self._refuse(key, f"a list with an entry for each of the {self.num_layers} layers")
         return values[min(index, len(values) - 1)]  # A draft layer that has no entry is like the last.
 
-    def overridden_heads(self, index: int) -> LayerHeads:
-        """As transformers saves them, by layer number with or without zeros in front."""
-        number = next(
-            (n for n in self.config.get("per_layer_config", ()) if str(n).lstrip("0") == str(index).lstrip("0")), index
-        )
-        keys = ("num_attention_heads", "num_key_value_heads", "head_dim")
-        return LayerHeads.of(*(self.count(f"per_layer_config.{number}.{key}") or self.size(key) for key in keys))
-
     def extras(self, prefix: str, table: Extras) -> Iterator[WeightModule]:
         for name, axes in table.items():
             yield parameter(prefix + name.removesuffix("?"), *map(self._axis, axes), optional=name.endswith("?"))
@@ -120,14 +121,18 @@ class DecoderRow(Decoder):
 
     @override
     def norms(self, index: int) -> Iterable[WeightModule]:
-        return [norm(f"{LAYER}.{name}", self.hidden, bias=self.norm_bias) for name in self.layer_norms]
+        return [norm(f"{LAYER}.{name}", self.hidden, bias=self.norm_bias) for name in self.norm_names(index)]
+
+    def norm_names(self, index: int) -> Sequence[str]:
+        """For a family whose `layer_norms` depend on the config or the layer."""
+        return self.layer_norms
 
     def mixer(self, index: int) -> Iterable[WeightModule]:
-        """What mixes a layer's tokens."""
+        """What mixes a layer's tokens: its attention, or in a hybrid's other layers a recurrence."""
         return self.recurrence() if self.is_recurrent(index) else self.attention(index)
 
     def recurrence(self) -> Iterable[WeightModule]:
-        """A hybrid names one of `mixers` here."""
+        """A hybrid sets this to a function of mixers.py."""
         raise self._refuse("layer_types", "a list of kinds of attention")
 
     def is_recurrent(self, index: int) -> bool:
@@ -155,7 +160,7 @@ class DecoderRow(Decoder):
         if heads.q.count % heads.k.count:
             raise self._refuse("num_key_value_heads", f"a divisor of its {heads.q.count} query heads")
         q = Heads(heads.q.count, 2 * heads.q.width) if self.output_gate == "in q" else heads.q
-        stored = [] if "qkv_proj" in self.stored_fused else [f"{ATTENTION}.{part}_proj" for part in "qkv"]
+        stored = () if "qkv_proj" in self.stored_fused else SEPARATE_QKV
         rows = Fused(q=q, k=heads.k, v=heads.v)
         return linear(f"{ATTENTION}.qkv_proj", rows, self.hidden, stored=stored, bias=self.qkv_bias)
 
@@ -243,22 +248,22 @@ class MoeRow(DecoderRow, MoeDecoder):
     @override
     def routed_experts(self) -> Iterable[WeightModule]:
         width, hidden = self.expert_ffn, self.expert_hidden
-        gate, up, down = (self._one_by_one(*modules) for modules in zip(*self.stored_experts, strict=True))
         if hidden is not self.hidden:
             yield linear(f"{MLP}.latent_down_proj", hidden, self.hidden, bias=self.ffn_bias)
             yield linear(f"{MLP}.latent_up_proj", self.hidden, hidden, bias=self.ffn_bias)
         if self.is_gated:
-            yield self._stack("gate_up_proj", [gate, up], Fused(gate=width, up=width), hidden)
+            yield self._stack("gate_up_proj", Fused(gate=width, up=width), hidden)
         else:
-            yield self._stack("up_proj", [up], width, hidden)
-        yield self._stack("down_proj", [down], hidden, width)
+            yield self._stack("up_proj", width, hidden)
+        yield self._stack("down_proj", hidden, width)
 
     @override
     def shared_experts(self) -> Iterable[WeightModule]:
         return self.gated_ffn(f"{MLP}.shared_experts", shared_ffn(self.shared_width)) if self.shared_width else ()
 
-    def _stack(self, name: str, one_by_one: list[CkptWeightInfo], rows: Axis, columns: Dim) -> WeightModule:
-        others, split = [*self._stacked(name), [self._one_by_one(name)]], (self.experts, rows, columns)
-        if len(one_by_one) == 2:
-            others.append([*self._stacked("gate_proj")[0], *self._stacked("up_proj")[0]])
-        return AtomicWeight(f"{EXPERTS}.{name}.weight", one_by_one, alternatives=others, split=split)
+    @override
+    def _stored_forms(self, name: str) -> list[list[CkptWeightInfo]]:
+        forms = super()._stored_forms(name)
+        if name == "gate_up_proj":
+            forms.append([*self._stacked("gate_proj")[0], *self._stacked("up_proj")[0]])
+        return forms

@@ -1,13 +1,13 @@
 """Encoder-decoder models, and the decoders that took BART's names. The decoder is the text model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import ClassVar
 
 from weightlib import ModelConfig, WeightModule
 from weightlib.models.blocks import ATTENTION, parameter
 from weightlib.models.rows import TIED, Extras, flag_of
-from weightlib.models.task_rows import CROSS_ATTENTION, Seq2Seq, TaskRow, whole
+from weightlib.models.task_rows import CROSS_ATTENTION, Seq2Seq, TaskRow, optional_modules
 from weightlib.splits import Dim, Heads
 
 _FAIRSEQ_NAMES = {
@@ -29,7 +29,7 @@ class Xglm(TaskRow):
     roots = ("model.", "biogpt.", "")
     stored_head = ("lm_head.weight", "output_projection.weight")
     stored_names = _FAIRSEQ_NAMES
-    input_extras = whole("model.embed_positions")  # XGLM's are computed.
+    input_extras = optional_modules("model.embed_positions")  # XGLM's are computed.
 
 
 class Opt(TaskRow):
@@ -37,17 +37,17 @@ class Opt(TaskRow):
     defaults = TIED | dict.fromkeys(("enable_bias", "do_layer_norm_before", "layer_norm_elementwise_affine"), True)
     roots = ("model.decoder.", "decoder.", "language_model.model.decoder.")
     stored_names = _FAIRSEQ_NAMES | {"model": "model.decoder", "norm": "final_layer_norm"}
-    input_extras = {**_POSITIONS, **whole("model.project_in")}
-    output_extras = whole("model.project_out")
+    input_extras = {**_POSITIONS, **optional_modules("model.project_in")}
+    output_extras = optional_modules("model.project_out")
     qkv_bias = o_bias = ffn_bias = flag_of("enable_bias")
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        has_weights = self.flag("layer_norm_elementwise_affine")
-        self.has_final_norm = has_weights and self.flag("do_layer_norm_before") > self.flag("_remove_final_layer_norm")
+        is_applied = self.flag("do_layer_norm_before") and not self.flag("_remove_final_layer_norm")
+        self.has_final_norm = is_applied and self.flag("layer_norm_elementwise_affine")
 
-    def norms(self, index: int) -> Iterable[WeightModule]:
-        return super().norms(index) if self.flag("layer_norm_elementwise_affine") else ()
+    def norm_names(self, index: int) -> Sequence[str]:
+        return self.layer_norms if self.flag("layer_norm_elementwise_affine") else ()
 
 
 class Bart(Seq2Seq):
@@ -82,7 +82,7 @@ class MBart(Bart):
 
 class Marian(Bart):
     model_types: ClassVar[tuple[str, ...]] = ("marian",)
-    input_extras = whole("model.embed_positions")  # They are computed, and some writers store them.
+    input_extras = optional_modules("model.embed_positions")  # They are computed, and some writers store them.
     has_embed_norm = False
 
 

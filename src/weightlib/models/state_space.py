@@ -77,15 +77,10 @@ class Bamba(DecoderRow):
     model_types = ("bamba",)
     defaults = MAMBA_DEFAULTS
     stored_names = _HYBRID_NAMES
-
-    def recurrence(self) -> Iterable[WeightModule]:
-        return mamba2(self)
+    recurrence = mamba2
 
     def is_recurrent(self, index: int) -> bool:
-        attending = self.config.get("attn_layer_indices", [])
-        if not isinstance(attending, list | tuple):
-            raise self._refuse("attn_layer_indices", "a list of layer numbers")
-        return index not in attending
+        return index not in self.layer_numbers("attn_layer_indices")
 
 
 class FalconH1(Bamba):

@@ -1,6 +1,6 @@
 """Step 3.5 and 3.7."""
 
-from weightlib.models.rows import LayerHeads, MoeRow, size_of
+from weightlib.models.rows import ROUTED_EXPERTS_KEY, LayerHeads, MoeRow, size_of
 
 
 class Step35(MoeRow):
@@ -10,7 +10,7 @@ class Step35(MoeRow):
         "num_key_value_heads": "num_attention_groups",
         "num_sliding_attention_heads": "attention_other_setting.num_attention_heads",
     }
-    size_keys = {"num_experts": "n_routed_experts"}
+    size_keys = ROUTED_EXPERTS_KEY
     stored_names = {
         "mlp.gate": "moe.gate|mlp.gate",
         "mlp.gate.e_score_correction_bias": "moe.router_bias|mlp.gate.e_score_correction_bias",

@@ -4,14 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
-from weightlib.checkpoint import Checkpoint, ModelConfig
+from weightlib import AtomicWeight, Checkpoint, CkptWeightInfo, ModelConfig, WeightModule
 from weightlib.models.blocks import ATTENTION, LAYER, linear, norm, parameter
 from weightlib.models.rows import TIED, DecoderRow, Extras
 from weightlib.splits import Dim, Fused
-from weightlib.weights.atomic import AtomicWeight
-from weightlib.weights.declaration import CkptWeightInfo
 from weightlib.weights.family import ENCODER, LayerStack
-from weightlib.weights.module import WeightModule
 from weightlib.weights.names import Verbatim
 from weightlib.weights.stored_names import renamed
 
@@ -21,7 +18,7 @@ _EMBEDDINGS = ("decoder.embed_tokens.weight", "shared.weight", "encoder.embed_to
 _PREDICTS_TOKENS = re.compile("LM|PreTraining|Generation")
 
 
-def whole(*modules: str, ndim: int = 2) -> Extras:
+def optional_modules(*modules: str, ndim: int = 2) -> Extras:
     """For a row's extras: modules that a checkpoint may have, and that are never sharded."""
     return {f"{m}.{kind}?": [None] * axes for m in modules for kind, axes in (("weight", ndim), ("bias", 1))}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from weightlib import WeightModule
 from weightlib.models.blocks import ATTENTION, linear, parameter
-from weightlib.models.rows import FINAL_LAYERNORM, DecoderRow, LayerHeads, MoeRow
+from weightlib.models.rows import FINAL_LAYERNORM, ROUTED_EXPERTS_KEY, DecoderRow, LayerHeads, MoeRow
 from weightlib.splits import Fused, Heads
 from weightlib.splits.dims import BundledHeads
 
@@ -21,7 +21,7 @@ class MimoV2(MoeRow):
     model_types = ("mimo_v2_flash", "mimo_v2")
     defaults = {"first_k_dense_replace": 1, "add_swa_attention_sink_bias": True}
     other_keys = {"layer_types": "hybrid_layer_pattern"}
-    size_keys = {"num_experts": "n_routed_experts"}
+    size_keys = ROUTED_EXPERTS_KEY
     stored_names = {"sinks": "attention_sink_bias|sinks"}
     draft_names = FINAL_LAYERNORM | {"post_attention_layernorm": "pre_mlp_layernorm"}
     score_correction, o_bias = True, False
