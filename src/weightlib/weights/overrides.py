@@ -1,14 +1,15 @@
 """What a subclass's own methods mean for a load: a hook to run, or a stage that weightlib would skip."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CodeType
+from typing import Any, NamedTuple
 
 from weightlib.errors import DeclarationError
 from weightlib.weights.module import Leaf, WeightModule
 
-_POSTPROCESS = "_postprocess"
+_POSTPROCESS, _GET_SPLIT_FUNC = "_postprocess", "_get_split_func"
 #: The stages of a load in rtp-llm, which are planned here and so cannot be replaced, each with what to use instead.
 _STAGES = {
     "_load_raw_tensor": "a process_fun, which may make a weight from no stored tensor",
@@ -17,6 +18,18 @@ _STAGES = {
     "_load_raw_lora": "lora_a_process_func and lora_b_process_func",
     "_split_lora": "lora_a_split_func and lora_b_split_func",
 }
+_REMEDIES = {**_STAGES, _POSTPROCESS: "the parameters (self, tensor, device, load_config)"}
+#: Where methods, properties, partials and decorators keep the function that they wrap.
+_WRAPPED = ("__func__", "fget", "func", "__wrapped__")
+
+
+class _Overrides(NamedTuple):
+    """The methods that a class expects weightlib to call. One that it uses itself is its own affair."""
+
+    loads: bool
+    has_postprocess: bool
+    has_split_function: bool
+    never_called: tuple[str, ...]
 
 
 def find_hooks(
@@ -28,10 +41,11 @@ def find_hooks(
     `load` of any but the one `called`.
     """
     kind: type = type(weight)
-    overridden = _overridden(kind)
-    if overridden:
-        _check_reached(weight, overridden, weight is called)
-        outer += (weight,) * (_POSTPROCESS in overridden)
+    overrides = _overrides(kind)
+    if any(overrides):
+        _check_reached(weight, overrides, weight is called)
+    if overrides.has_postprocess:
+        outer += (weight,)
     found: dict[int, tuple[WeightModule, ...]] = {}
     for inner in weight._inner():
         found |= find_hooks(inner, called, outer)
@@ -40,18 +54,25 @@ def find_hooks(
     return found
 
 
-def _check_reached(weight: WeightModule, overridden: frozenset[str], is_called: bool) -> None:
+def offers_split_function(weight: object) -> bool:
+    kind: type = type(weight)
+    return _overrides(kind).has_split_function
+
+
+def _check_reached(weight: WeightModule, overrides: _Overrides, is_called: bool) -> None:
     kind = type(weight).__name__
-    if not is_called and overridden & {"load", "load_lora"}:
+    if overrides.loads and not is_called:
         raise DeclarationError(
             f"{kind} overrides load or load_lora, which is not called for {weight.name} as part of a "
             "group, a variant or a model. Load it by itself, or use a process_fun, a format or _postprocess"
         )
-    for stage in overridden & _STAGES.keys():
-        raise DeclarationError(
-            f"{kind} defines {stage}, which weightlib would never call for {weight.name}. Use {_STAGES[stage]}"
-        )
-    if "_get_split_func" in overridden and not hasattr(weight, "split_func"):
+    for stage in overrides.never_called:
+        if stage not in _declared_names(weight):
+            raise DeclarationError(
+                f"{kind} defines {stage}, which weightlib would never call for {weight.name}. "
+                f"Use {_REMEDIES[stage]}; if it is a helper of your own, rename it"
+            )
+    if overrides.has_split_function and not hasattr(weight, "split_func"):
         raise DeclarationError(
             f"{kind} defines _get_split_func, but {weight.name} is a group or a variant, which has no split of its "
             "own. Give each AtomicWeight in it a split or a split_func"
@@ -59,40 +80,53 @@ def _check_reached(weight: WeightModule, overridden: frozenset[str], is_called: 
 
 
 @lru_cache(maxsize=256)
-def _overridden(kind: type) -> frozenset[str]:
-    """The methods of these names that `kind` expects weightlib to call. One that it uses itself is its own affair."""
-    found = {name for name in ("load", "load_lora") if getattr(kind, name) is not getattr(WeightModule, name)}
-    own = [base for base in kind.__mro__ if base.__module__.partition(".")[0] != "weightlib"]
-    members = (pair for base in own for pair in vars(base).items())
-    functions = ((name, m.__func__ if isinstance(m, classmethod | staticmethod) else m) for name, m in members)
-    methods = [(name, inspect.unwrap(m)) for name, m in functions if isinstance(m, FunctionType)]
-    stages = {_POSTPROCESS, "_get_split_func", *_STAGES}
-    # Its constructor may pass a stage on as a split_func, and a `load` of its own may call any.
-    callers = (method for name, method in methods if name == "__init__" or (found and name not in stages))
-    used = {name for method in callers for name in _names_in(method.__code__)}
-    for name, method in methods:
-        is_stage = name in stages and name not in used
-        if is_stage and (name == "_get_split_func" or _takes_load_config(method, name, methods)):
-            found.add(name)
-    return frozenset(found)
+def _overrides(kind: type) -> _Overrides:
+    loads = any(getattr(kind, name) is not getattr(WeightModule, name) for name in ("load", "load_lora"))
+    bases = (base for base in kind.__mro__ if base is not object and base.__module__.partition(".")[0] != "weightlib")
+    members = [(name, set(_names_used_by(member))) for base in bases for name, member in vars(base).items()]
+    known = {_GET_SPLIT_FUNC, *_REMEDIES}
+    expected, with_other_parameters = set(), set()
+    for name in {name for name, _ in members if name in known and callable(getattr(kind, name))}:
+        users = {other for other, used in members if other != name and name in used}
+        parameters = _parameters(getattr(kind, name))
+        if name == _GET_SPLIT_FUNC or "load_config" in parameters:
+            # Its constructor may pass a stage on as a split_func, and a `load` of its own may call any.
+            if "__init__" not in users and not (loads and users - known):
+                expected.add(name)
+        elif not users:
+            # `*args, **kwargs` is what a decorator leaves of the right parameters.
+            (expected if {"*", "**"} <= parameters else with_other_parameters).add(name)
+    never_called = tuple(sorted(with_other_parameters | (expected & _STAGES.keys())))
+    return _Overrides(loads, _POSTPROCESS in expected, _GET_SPLIT_FUNC in expected, never_called)
 
 
-def _takes_load_config(method: FunctionType, name: str, methods: Sequence[tuple[str, FunctionType]]) -> bool:
-    """`*args, **kwargs` counts too, as a decorator leaves it, unless it is a helper that another method calls."""
-    parameters = inspect.signature(method).parameters
-    kinds = {parameter.kind for parameter in parameters.values()}
-    if kinds >= {inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD} and "load_config" not in parameters:
-        return not any(name in _names_in(other.__code__) for own, other in methods if own != name)
-    return "load_config" in parameters
+def _parameters(function: Any) -> set[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # A built-in function does not say.
+        return set()
+    return {"*" if p.kind is p.VAR_POSITIONAL else "**" if p.kind is p.VAR_KEYWORD else p.name for p in parameters}
 
 
-def offers_split_function(weight: object) -> bool:
-    kind: type = type(weight)
-    return "_get_split_func" in _overridden(kind)
+def _declared_names(weight: WeightModule) -> set[str]:
+    """What the functions in a weight's declarations are called, and the names that they use."""
+    declarations = [leaf.declaration for leaf in weight.get_components()]
+    infos = [info for one in declarations for form in (one.weights, *one.alternatives) for info in form]
+    values = (value for holder in (*declarations, *infos) for value in vars(holder).values())
+    return {name for value in values if callable(value) for name in _names_used_by(value)}
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+def _names_used_by(member: object) -> Iterator[str]:
+    """The name of a function, however it is wrapped, and the attributes and globals in its code."""
+    if isinstance(member, CodeType):
+        yield from (member.co_name, *member.co_names)
+        inner = [constant for constant in member.co_consts if isinstance(constant, CodeType)]
+    else:
+        inner = [getattr(member, key) for key in ("__code__", *_WRAPPED) if _has(member, key)]
+    for each in inner:
+        yield from _names_used_by(each)
+
+
+def _has(member: object, attribute: str) -> bool:
+    """Unlike `hasattr`, it is not led on for ever by an object that makes up any attribute."""
+    return not isinstance(member, type) and inspect.getattr_static(member, attribute, None) is not None
