@@ -1,5 +1,7 @@
 """`load_into` gives a transformers model what `from_pretrained` would."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -113,8 +115,41 @@ def test_what_from_pretrained_keeps_in_float32_is_not_cast(name, built_in, is_em
     if is_empty:
         with init_empty_weights(include_buffers=False):
             module = model.auto_class.from_config(module.config, dtype=built_in)
-    wl.load_into(module, model.folder, dtype=asked)
+    with nullcontext() if is_empty else pytest.warns(UserWarning, match="gate.* new float32 memory"):
+        wl.load_into(module, model.folder, dtype=asked)
     assert_same(module.state_dict(), expected)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_router_moves_only_to_escape_a_rounding_and_only_once():
+    model = TinyModel("glm4_moe")
+    module, wide = model.untrained().bfloat16(), model.pretrained().float().state_dict()
+
+    def moved(source):
+        before = dict(module.state_dict())
+        wl.load_into(module, source)
+        return {name for name, tensor in module.state_dict().items() if tensor.data_ptr() != before[name].data_ptr()}
+
+    assert not moved({name: tensor.bfloat16() for name, tensor in wide.items()})
+    for parameter in module.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    with pytest.warns(UserWarning, match="CUDA graph"):
+        assert moved(wide) == {name for name in wide if ".mlp.gate." in name}
+    assert all(parameter.grad.dtype == parameter.dtype for parameter in module.parameters())
+    assert not moved(wide)
+
+
+def test_a_half_precision_router_under_fully_shard_is_not_rounded_in_silence():
+    model = TinyModel("glm4_moe")
+    module, wide = model.untrained().bfloat16(), model.pretrained().float().state_dict()
+    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    try:
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,), mesh_dim_names=("routers",)))
+        with pytest.warns(UserWarning) as caught:
+            wl.load_into(module, wide)
+        assert any("gate.weight" in str(w.message) and "were rounded" in str(w.message) for w in caught)
+    finally:
+        dist.destroy_process_group()
 
 
 def test_a_share_of_experts_is_stacked_but_other_joins_need_whole_tensors(tmp_path):

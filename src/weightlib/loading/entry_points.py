@@ -61,7 +61,8 @@ def load_into(
 ) -> FillReport:
     """Write a rank's share into a module's parameters and buffers, keeping its ties and its dtypes.
 
-    Allocated tensors keep their addresses. Those on the meta device are made on `device`, in `dtype` if given.
+    Tensors on the meta device are made on `device`, in `dtype` if given. Allocated ones keep their addresses, but for
+    two cases that give a warning: a tie that the values break, and half precision where transformers needs float32.
     `rename` turns an output's name into the module's. `ignore` has regular expressions, searched for in the names
     of tensors to leave out and of parameters to leave unfilled. A failure after the first write raises
     `StaleWeightsError`.

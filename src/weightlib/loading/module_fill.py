@@ -69,6 +69,8 @@ class ModuleFill:
         model = model_in(live.module)
         self._matched, self._unused = Matcher(live.module, live.slots, rename, plan, model).match(outputs)
         self._in_float32 = set() if model is None else self._float32_slots(model)
+        #: The names of those of them that are allocated in a half precision that their values may not fit.
+        self._too_narrow: list[str] = []
         self._writes: list[Write] = []
         self._new_fills: list[Fill] = []
         #: For each slot, its tensor, then those of tied names for which the checkpoint has a value of its own.
@@ -83,6 +85,7 @@ class ModuleFill:
             destination.check(self._plan.data_checks, values, executor)
             destination.write(self._writes, executor, self._new_fills)
         self._install()
+        self._warn_of_float32()
         kept = sum(target.nbytes for targets in self._targets.values() for target in targets.values())
         bytes_read = executor.bytes_read + self._alone.bytes_read
         stats = LoadStats(bytes_read, kept, time.perf_counter() - started, group.bytes_received)
@@ -129,13 +132,30 @@ class ModuleFill:
             self._writes.append(Write(name, value))
         self._targets[slot][name] = target
 
+    def _warn_of_float32(self) -> None:
+        """Either outcome breaks a promise: that addresses stay, or that the values are those of `from_pretrained`."""
+        outcomes = {
+            False: "They now have new float32 memory, so capture any CUDA graph again",
+            True: "They are DTensors, which keep their memory, so their values were rounded",
+        }
+        for is_distributed, outcome in outcomes.items():
+            if names := [name for name in self._too_narrow if self._live.slots[name].is_distributed == is_distributed]:
+                others = f" and {len(names) - 1} more" if len(names) > 1 else ""
+                warn(
+                    f"tensors that from_pretrained keeps in float32 are in half precision in the module ({names[0]}"
+                    f"{others}). {outcome}. To avoid this, make them float32 first"
+                )
+
     def _install(self) -> None:
         for slot, targets in self._targets.items():
             (first_name, first), *others = targets.items()
             if slot.local.is_meta:
                 slot.install(first, slot.places)
             elif first.dtype != slot.tensor.dtype:
-                slot.tensor.data = first  # As `Module.to` does, so that an optimizer still holds the parameter.
+                # As `Module.to` does, so that an optimizer still holds the parameter.
+                slot.tensor.data = first
+                if slot.tensor.grad is not None:
+                    slot.tensor.grad = slot.tensor.grad.to(first.dtype)
             for name, other in others:
                 if same_bits(first, other):
                     del targets[name]
@@ -161,8 +181,12 @@ class ModuleFill:
             )
         asked = self._plan.config.dtype
         if slot in self._in_float32 and output.packed is None:
+            rounds = dtype.itemsize == 2 and any(
+                tensor.dtype != dtype and is_ordinary_float(tensor.dtype) for tensor in sources(output.value)
+            )
+            if rounds and not slot.local.is_meta:
+                self._too_narrow.append(name)
             # Memory is replaced only to spare the values a rounding, and never under FSDP, which holds views of it.
-            rounds = any(t.dtype != dtype and is_ordinary_float(t.dtype) for t in sources(output.value))
             if slot.local.is_meta or (rounds and not slot.is_distributed):
                 dtype = torch.float32
         elif asked is not None and is_ordinary_float(dtype) and output.packed is None:
