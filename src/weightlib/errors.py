@@ -146,6 +146,16 @@ def at_resource_limits() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def running(function: str, weight: str) -> Iterator[None]:
+    """Around a call of a user's own function. Its exception keeps its type, and gets a note that names the weight."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(printable(f"Raised by the {function} of {weight}"))
+        raise
+
+
 def stale_note(names: Sequence[str]) -> str:
     more = f" and {len(names) - _LISTED_PROBLEMS} more" if len(names) > _LISTED_PROBLEMS else ""
     listed = printable(", ".join(names[:_LISTED_PROBLEMS]))

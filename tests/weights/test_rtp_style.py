@@ -1,6 +1,6 @@
 """Declarations in rtp-llm's style. The weights are those of docs/rtp-llm.md."""
 
-from functools import partial
+from functools import partial, partialmethod
 from types import SimpleNamespace
 
 import pytest
@@ -208,9 +208,23 @@ def test_get_split_func_is_used(page):
     tiny.assert_same(group({"g": [Rows("x", [CkptWeightInfo("w")])]}).load({"w": W}, 0, "cpu", RANK_1), {"x": W[2:]})
 
 
+def scaled(self, tensor, device, load_config, factor):
+    return {name: value * factor for name, value in tensor.items()}
+
+
+METHODS = {
+    "plain": lambda self, tensor, load_config: tensor,
+    "partialmethod": partialmethod(scaled, factor=2),
+    "partial": partial(scaled, None, factor=2),
+    "other parameters": lambda self, tensor, config: tensor,
+    "static": staticmethod(lambda tensor: tensor),
+}
+
+
+@pytest.mark.parametrize("style", METHODS)
 @pytest.mark.parametrize("stage", ["_split", "_load_raw_tensor", "_merge_lora", "_split_lora"])
-def test_a_stage_that_would_be_skipped_is_an_error(stage):
-    method = {stage: lambda self, tensor, load_config: tensor}
+def test_a_stage_that_would_be_skipped_is_an_error(stage, style):
+    method = {stage: METHODS[style]}
     single = type("Single", (AtomicWeight,), method)("x", [CkptWeightInfo("w")])
     grouped = type("Group", (wl.CompositeWeight,), method)("g", [AtomicWeight("x", [CkptWeightInfo("w")])])
     for weight in (single, grouped, group({"g": [single]})):
@@ -218,10 +232,70 @@ def test_a_stage_that_would_be_skipped_is_an_error(stage):
             weight.load({"w": W}, 0, "cpu", RANK_1)
 
 
+def test_hooks_may_be_partial_methods():
+    class Doubled(AtomicWeight):
+        _postprocess = partialmethod(scaled, factor=2)
+        _get_split_func = partialmethod(lambda self, axis: lambda t, tp, tp_rank: t.chunk(tp, axis)[tp_rank], 1)
+
+    tiny.assert_same(Doubled("x", [CkptWeightInfo("w")]).load({"w": W}, 0, "cpu", RANK_1), {"x": 2 * W[:, 3:]})
+
+
+def test_a_postprocess_with_other_parameters_is_an_error():
+    class Doubled(AtomicWeight):
+        def _postprocess(self, tensor, device):
+            return scaled(self, tensor, device, None, 2)
+
+    with pytest.raises(wl.DeclarationError, match=r"_postprocess, .* \(self, tensor, device, load_config\)"):
+        Doubled("x", [CkptWeightInfo("w")]).load({"w": W})
+
+
+def test_a_method_that_a_declaration_is_given_is_left_to_it():
+    class Halves(AtomicWeight):
+        _merge_lora = False
+
+        @staticmethod
+        def _split(tensor, config):
+            return tensor.chunk(2)[config.tp_rank]
+
+    for function in (Halves._split, lambda tensor, config: Halves._split(tensor, config)):
+        weight = Halves("x", [CkptWeightInfo("w")], split_func=function)
+        tiny.assert_same(weight.load({"w": W}, 0, "cpu", RANK_1), {"x": W[2:]})
+
+
+def fail(*_, **__):
+    raise ZeroDivisionError("mine")
+
+
+@pytest.mark.parametrize("function", ["merge_fun", "process_fun", "split_func", "_postprocess", "post_process"])
+def test_an_exception_in_a_users_function_names_the_weight(function):
+    def own(name):
+        return {name: fail} if name == function else {}
+
+    kind = type("Own", (AtomicWeight,), own("_postprocess"))
+    weight = kind("x{i}", [CkptWeightInfo("w", **own("merge_fun"))], **own("process_fun"), **own("split_func"))
+    with pytest.raises(ZeroDivisionError) as caught:
+        weight.load({"w": W}, 3, **own("post_process"))
+    assert str(caught.value) == "mine"
+    assert caught.value.__notes__ == [f"Raised by the {function} of x3"]
+
+
+def test_an_exception_in_a_lora_function_names_the_weight(page, model):
+    functions = {"lora_a_process_func": page.identity, "lora_b_process_func": fail}
+    with pytest.raises(ZeroDivisionError) as caught:
+        AtomicWeight("o", page.stored("self_attn.o_proj"), **functions).load_lora(
+            model, 0, "cpu", None, adapter("self_attn.o_proj")
+        )
+    assert caught.value.__notes__ == ["Raised by the lora_b_process_func of o"]
+
+
 def test_a_method_that_its_class_uses_itself_is_left_to_it():
     class Halves(AtomicWeight):
         def __init__(self):
             super().__init__("x", [CkptWeightInfo("w")], split_func=self._split)
+
+        @property
+        def summary(self):
+            return self._postprocess(self.name)
 
         def _split(self, tensor, load_config):
             return tensor.chunk(2)[load_config.tp_rank]

@@ -119,7 +119,7 @@ class Destination:
             raise error
         if isinstance(error, WeightlibError):
             raise _stale_error(type(error), error.problems, stale) from error
-        raise StaleWeightsError(repr(error), stale=stale) from error
+        raise StaleWeightsError(". ".join([repr(error), *getattr(error, "__notes__", ())]), stale=stale) from error
 
 
 def _where_its_data_is(check: Lazy) -> tuple[Lazy, torch.Tensor]:

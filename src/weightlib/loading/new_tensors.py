@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from weightlib.collector import collector_paused
-from weightlib.errors import ConfigError, DeclarationError, at_resource_limits, warn
+from weightlib.errors import ConfigError, DeclarationError, at_resource_limits, running, warn
 from weightlib.loading.group import lone_executor
 from weightlib.loading.mapped import mapped_tensors
 from weightlib.planner.outputs import Output
@@ -97,7 +97,8 @@ def _post_process(new: NewTensors, hook: PostProcess) -> None:
         modules[new.outputs[name].module].append(name)
     kept: dict[str, torch.Tensor] = {}
     for module, names in modules.items():
-        returned = hook(module, {name: new.tensors.pop(name) for name in names})
+        with running("post_process", module):
+            returned = hook(module, {name: new.tensors.pop(name) for name in names})
         is_valid = isinstance(returned, Mapping) and all(isinstance(t, torch.Tensor) for t in returned.values())
         if not is_valid or kept.keys() & returned.keys():
             raise DeclarationError(f"post_process must return {module}'s tensors, under names that no other has")

@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 
 from weightlib.checkpoint import ModelConfig
-from weightlib.errors import ConfigError
+from weightlib.errors import ConfigError, running
 from weightlib.loading.base import Base
 from weightlib.loading.destination import Destination, Region
 from weightlib.lora.option import Adapter
@@ -35,7 +35,8 @@ class Hook:
 
     def __call__(self, module: str, tensors: dict[str, torch.Tensor]) -> object:
         assert self._function is not None
-        return self._function(module, tensors)
+        with running("post_process", module):
+            return self._function(module, tensors)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self

@@ -18,7 +18,7 @@ from weightlib.lora.targets import Origin, find_targets
 from weightlib.lora.variant import factor_targets
 from weightlib.options import LoadConfig
 from weightlib.planner.binding import Bound, BoundModule, bound_module, sized_axes
-from weightlib.planner.callables import CallableInput, CallableWeight, returned_tensor, split_share
+from weightlib.planner.callables import CallableInput, CallableWeight, split_share, tensor_from
 from weightlib.planner.slicing import dims_of
 from weightlib.runtime.executor import Executor
 from weightlib.splits import Mesh, Selection
@@ -75,7 +75,7 @@ class CallableFactors(NamedTuple):
             check_finite(self.origin, *tensors)
             process, split = (f"lora_{factor}_{step}_func" for step in ("process", "split"))
             if function := getattr(self.declaration, process):
-                made = returned_tensor(function(tensors), process, self.name)
+                made = tensor_from(process, self.name, function, tensors)
             else:
                 made = _joined(tensors, factor, self.experts)
             if function := getattr(self.declaration, split):

@@ -1,14 +1,14 @@
 """Weights with a `merge_fun`, `process_fun` or split function: whole tensors are read, and sharded afterwards."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from weightlib.checkpoint import ModelConfig, StoredTensor
-from weightlib.errors import DeclarationError, Problems, QuantError
+from weightlib.errors import DeclarationError, Problems, QuantError, running
 from weightlib.lazy.tensor import Lazy, in_memory, stack
 from weightlib.options import LoadConfig
 from weightlib.planner import layouts
@@ -92,7 +92,7 @@ class CallableWeight(NamedTuple):
         tensors = [tensor.to(_widened(tensor.dtype, self.declaration.data_type)) for tensor in tensors]
         if info.merge_fun is None:
             return tensors[0]
-        merged = returned_tensor(info.merge_fun(tensors), "merge_fun", self.name)
+        merged = tensor_from("merge_fun", self.name, info.merge_fun, tensors)
         if one.adapter_tensors:
             merged = executor.tensors([_as_stored(self.leaf, _holding(one.stored, merged), [])], _CPU)[0]
         return merged.mT if info.transposed else merged
@@ -102,7 +102,7 @@ class CallableWeight(NamedTuple):
         process, split = self.declaration.process_fun, self.declaration.splitter
         made = None
         if process:
-            made = returned_tensor(process([t for _, tensors in wholes for t in tensors]), "process_fun", self.name)
+            made = tensor_from("process_fun", self.name, process, [t for _, tensors in wholes for t in tensors])
         if split is None:
             return made
         if made is None:
@@ -149,11 +149,14 @@ def split_share(
     name: str,
 ) -> torch.Tensor:
     if isinstance(split, KeywordSplit):
-        return returned_tensor(split.call(tensor, options, config, f"the {function} of {name}"), function, name)
-    return returned_tensor(split(tensor, options), function, name)
+        return tensor_from(function, name, split.call, tensor, options, config, f"the {function} of {name}")
+    return tensor_from(function, name, split, tensor, options)
 
 
-def returned_tensor(value: object, function: str, name: str) -> torch.Tensor:
+def tensor_from(function: str, name: str, call: Callable[..., object], *arguments: Any) -> torch.Tensor:
+    """Call what the weight `name` declares as its `function`."""
+    with running(function, name):
+        value = call(*arguments)
     if not isinstance(value, torch.Tensor):
         raise DeclarationError(f"the {function} of {name} returned a {type(value).__name__}, not a tensor")
     return value.detach()

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
-from weightlib.errors import DeclarationError
+from weightlib.errors import DeclarationError, running
 from weightlib.lazy.tensor import Lazy
 from weightlib.options import LoadConfig
 from weightlib.planner.callables import CallableWeight
@@ -70,7 +70,8 @@ class HookedWeights(NamedTuple):
             module, dot, last = name.rpartition(".")
             return templates.get(name) or templates.get(module, module) + dot + last
 
-        returned: object = owner._postprocess({declared(n): t for n, t in tensors.items()}, device, self.options)
+        with running("_postprocess", self.name):
+            returned: object = owner._postprocess({declared(n): t for n, t in tensors.items()}, device, self.options)
         if isinstance(returned, torch.Tensor) and len(tensors) == 1:
             returned = dict.fromkeys(tensors, returned)
         pairs = list(returned.items()) if isinstance(returned, Mapping) else []
