@@ -221,6 +221,11 @@ def mesh_of(config: LoadConfig) -> Mesh:
     return Mesh(parts, pad=config.pad, vocab_multiple=1 if config.layout == "checkpoint" else _FUSED_VOCAB_MULTIPLE)
 
 
+def whole_model_options(config: LoadConfig) -> LoadConfig:
+    """Only the options that decide which weights a model has."""
+    return LoadConfig(family=config.family, ignore=config.ignore, draft=config.draft, vision=config.vision)
+
+
 def shards_anything(config: LoadConfig) -> bool:
     cut = any(part.size > 1 for kind, part in config._parts().items() if kind != "dp")
     return cut or config.expert_placement is not None

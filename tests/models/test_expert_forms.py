@@ -1,5 +1,7 @@
 """Models whose experts are stored in more than one form."""
 
+from itertools import permutations
+
 import pytest
 import torch
 import transformers
@@ -111,3 +113,90 @@ def test_gpt_oss_adapters_in_one_form_merge_into_any(saved, stored, is_interleav
     torch.testing.assert_close(dict(wl.load(base, lora=adapters.in_memory(factors), **options)), expected)
 
     adapters.assert_factors_add_up(base, adapters.in_memory(factors), **options)
+
+
+FORMS = ["stacks", "interleaved", "apart"]
+
+
+def in_form(tensors, form):
+    return tensors if form == "stacks" else as_linears(tensors, form == "interleaved")
+
+
+def gpt_oss(seed):
+    """Its `down_proj` is square, as in the releases, so no shape shows a wrong orientation."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 64}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4, "num_local_experts": 4}
+    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**sizes))
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {name: torch.randn(t.shape, generator=generator) for name, t in model.state_dict().items()}
+    return model, tensors, model.config.to_dict()
+
+
+def through_one_buffer(tensors):
+    buffer = torch.empty(max(tensor.numel() for tensor in tensors.values()))
+    for name, tensor in tensors.items():
+        yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
+@pytest.mark.parametrize("layout", ["checkpoint", "fused"])
+@pytest.mark.parametrize(("loaded", "given"), list(permutations(FORMS, 2)))
+def test_gpt_oss_is_reloaded_from_any_other_form(tmp_path, loaded, given, layout):
+    _, first, config = gpt_oss(0)
+    options = {"layout": layout, "tp_size": 2, "tp_rank": 1, "ep_size": 2, "ep_rank": 1, "moe_tp_size": 2}
+    weights = wl.load(in_memory(in_form(first, loaded), config), **options)
+    for seed, way in enumerate(["stream", "partial", "mapping", "files"], 1):
+        new = gpt_oss(seed)[1]
+        source = {name: tensor.contiguous() for name, tensor in in_form(new, given).items()}
+        if way == "stream":
+            source = through_one_buffer(source)
+        elif way == "files":
+            source = save(tmp_path / way, {name: tensor.clone() for name, tensor in source.items()}, config)
+        weights.reload(source, partial=way == "partial")
+        assert_same(weights, wl.load(in_memory(in_form(new, loaded), config), **options))
+
+
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_pieces_of_a_loaded_tensor_must_all_come_once_and_fit(is_stream):
+    _, first, config = gpt_oss(0)
+    weights = wl.load(in_memory(first, config))
+    new = {n: t for n, t in as_linears(gpt_oss(1)[1], False).items() if n.endswith(("gate_proj.bias", "up_proj.bias"))}
+    gate = f"{EXPERTS}.0.gate_proj.bias"
+    for change, problem in (
+        ({gate: None}, "only 7 of its 8 pieces"),
+        ({f"{EXPERTS}.gate_up_projs.0.bias": torch.ones(32)}, "in two forms"),
+        ({gate: torch.ones(8)}, r"would be \[16\]"),
+        ({gate: torch.ones(16, dtype=torch.int32)}, "torch.int32"),
+        ({f"{EXPERTS}.4.gate_proj.bias": torch.ones(16)}, "is not a tensor of the loaded model"),
+    ):
+        pairs = [(name, tensor) for name, tensor in (change | new | change).items() if tensor is not None]
+        with pytest.raises(wl.CheckpointError, match=problem):
+            weights.reload(pairs if is_stream else dict(pairs), partial=True)
+        assert_same(weights, first)
+
+
+@pytest.mark.parametrize("form", FORMS[1:])
+def test_a_gpt_oss_module_is_filled_from_linears(form):
+    model, tensors, config = gpt_oss(0)
+    linears = in_form(tensors, form)
+    if form == "interleaved":
+        linears = {name.replace("router.", "router.linear."): tensor for name, tensor in linears.items()}
+    assert wl.load_into(model, linears).unused == ()
+    assert_same(model.state_dict(), tensors)
+
+    options = {"moe_tp_size": 2, "moe_tp_rank": 1}
+    model = transformers.GptOssForCausalLM(transformers.GptOssConfig(**config | {"intermediate_size": 8}))
+    wl.load_into(model, in_memory(linears, config), **options)
+    assert_same(model.state_dict(), wl.load(in_memory(tensors, config), **options))
+
+
+def test_a_gpt_oss_module_is_filled_from_packed_linears_if_they_are_dequantized():
+    model, tensors, config = gpt_oss(0)
+    tensors = {name: tensor.to(torch.float8_e4m3fn).float() for name, tensor in tensors.items()}
+    linears = as_linears(tensors, False)
+    for name in [name for name in linears if name.startswith(EXPERTS) and name.endswith("weight")]:
+        linears |= {name: linears[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(())}
+    source = in_memory(linears, config | {"quantization_config": {"quant_method": "fp8"}})
+    wl.load_into(model, source, dequantize=True)
+    assert_same(model.state_dict(), tensors)
+    with pytest.raises(wl.CheckpointError, match="dequantize=True"):
+        wl.load_into(model, source)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from weightlib.checkpoint import Checkpoint
 from weightlib.errors import CheckpointError
 from weightlib.loading.rebuild import AFRESH
-from weightlib.options import NO_FAMILY, LoadConfig
+from weightlib.options import NO_FAMILY, LoadConfig, whole_model_options
 from weightlib.planner.model import bind_model
 from weightlib.planner.planner import with_quantization
 from weightlib.weights.contents import Packed
@@ -36,10 +36,9 @@ def check_same_meaning(incoming: Checkpoint, base: Checkpoint, given: Collection
 
 
 def _formats(checkpoint: Checkpoint, given: Collection[str], options: LoadConfig) -> dict[str, str]:
-    whole = LoadConfig(family=options.family, ignore=options.ignore, draft=options.draft, vision=options.vision)
     return {
         stored.label(): f"{content.format.name} {dict(content.format.params)}"
-        for bound in bind_model(checkpoint, whole).bound
+        for bound in bind_model(checkpoint, whole_model_options(options)).bound
         for stored, content, *_ in bound.modules
         if isinstance(content, Packed)
         if any(name in given for component in content.tensors for name in stored.own_names(component))

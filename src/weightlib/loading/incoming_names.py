@@ -1,6 +1,7 @@
 """Matches a trainer's tensors, which come a few at a time, with the names of the last complete source."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
@@ -8,18 +9,19 @@ from weightlib.checkpoint import Checkpoint, StoredTensor
 from weightlib.checkpoint.wrappers import PEFT_PREFIX, clean_name, peft_state_refusal
 from weightlib.errors import CheckpointError, Problems, did_you_mean
 from weightlib.lazy.storage import Pieces
-from weightlib.lazy.tensor import Lazy, in_memory, patchwork
+from weightlib.lazy.tensor import Lazy
 from weightlib.loading.borrowed import checksum
-from weightlib.planner.binding import Bound
+from weightlib.loading.stored_forms import FormTensor, Regrouping, form_tensors
 from weightlib.planner.planner import Planner
 from weightlib.runtime.executor import Executor
-from weightlib.splits import Fused
-from weightlib.weights.contents import Plain, is_ordinary_float
-from weightlib.weights.names import EXPERT, any_of, fill_layer
+from weightlib.weights.contents import can_cast
+from weightlib.weights.names import EXPERT, any_of
+
+_NUMBER = re.compile(r"(?<=\.)(?:0|[1-9][0-9]{0,5})(?=\.|$)")
 
 
 class Spellings:
-    """A trainer may spell a name differently, stack experts that the files hold apart, or repeat a tied tensor."""
+    """A trainer may have a weight under any name and in any form that is declared, or repeat a tied tensor."""
 
     def __init__(self, base: Checkpoint, planner: Planner | None) -> None:
         """`planner` has the base's weights, unless they are loaded as stored."""
@@ -28,41 +30,29 @@ class Spellings:
         self.roots = family.roots if family else ("",)
         self.ignored = list(family.ignored()) if family else []
         self.read_early = set(planner.names.read_early) if planner else set()
-        self.respelled: dict[str, str] = {}
-        self.stacked: dict[str, Bound] = {}
-        #: The tensors that may come with their last two axes swapped.
-        self.either_way: set[str] = set()
         #: The tensors that stand for two tied names.
         self.tied: set[str] = set()
+        #: By name, which may hold `{expert_id}`.
+        self._forms: dict[str, list[FormTensor]] = {}
         for bound in planner.bound if planner else ():
-            self._learn(bound)
+            self.tied.update(name for experts in bound.parts if (name := experts[0].stored.borrowed_from))
+            for tensor in form_tensors(bound):
+                if tensor.loaded.has("weight") or not tensor.differs_only_in_name:
+                    for name in tensor.names(self.roots):
+                        self._forms.setdefault(name, []).append(tensor)
 
     def knows(self, name: str) -> bool:
-        return name in self.base.tensors or name in self.respelled or name in self.stacked
+        return name in self.base.tensors or bool(self.forms_of(name)[0])
 
-    def _learn(self, bound: Bound) -> None:
-        modules = [experts[0].stored for experts in bound.parts]
-        self.tied.update(stored.borrowed_from for stored in modules if stored.borrowed_from)
-        for infos in (bound.declaration.weights, *bound.declaration.alternatives):
-            if any(EXPERT in spelling for info in infos for spelling in info.spellings):
-                continue
-            if modules[0].experts is not None:
-                rows = (bound.declaration.axes or (None, None))[1]
-                if len(infos) == 1 and not infos[0].transposed and not (isinstance(rows, Fused) and rows.repeat > 1):
-                    self.stacked |= dict.fromkeys(self._names(infos[0].spellings, bound.layer), bound)
-            elif len(infos) == len(modules):
-                for info, stored in zip(infos, modules, strict=True):
-                    if info.transposed == stored.info.transposed and stored.has("weight"):
-                        self.respelled |= dict.fromkeys(self._names(info.spellings, bound.layer), stored.label())
-                    elif info.spellings == stored.info.spellings and isinstance(bound.first.content, Plain):
-                        self.either_way.add(stored.label())
-
-    def _names(self, spellings: Iterable[str], layer: int | None) -> Iterator[str]:
-        for spelling in spellings:
-            name = fill_layer(spelling, layer)
-            yield name
-            if name.startswith(self.roots[0]):
-                yield from (root + name.removeprefix(self.roots[0]) for root in self.roots)
+    def forms_of(self, name: str) -> tuple[Sequence[FormTensor], int]:
+        """What is declared under this name, and the expert's number in it, or else 0."""
+        if name in self._forms and EXPERT not in name:
+            return self._forms[name], 0
+        for number in _NUMBER.finditer(name):
+            found = self._forms.get(name[: number.start()] + EXPERT + name[number.end() :])
+            if found and int(number[0]) < found[0].bound.first.axes[0].extent:
+                return found, int(number[0])
+        return (), 0
 
 
 class IncomingNames:
@@ -76,9 +66,13 @@ class IncomingNames:
         self._seen: set[str] = set()
         #: Of each tied tensor: its checksum if its memory may be reused, and otherwise where it is.
         self._tied: dict[str, bytes | StoredTensor] = {}
+        self._regrouping = Regrouping()
 
-    def accept(self, given: Checkpoint) -> dict[str, StoredTensor]:
-        """The given tensors under the base's names, checked against its headers."""
+    def accept(self, given: Checkpoint, *, more_follow: bool = False) -> dict[str, StoredTensor]:
+        """The given tensors under the base's names and in its forms, checked against its headers.
+
+        If `more_follow`, pieces of a tensor wait for the rest of it, and `check_complete` must end the update.
+        """
         wanted = {name: tensor for name, tensor in given.tensors.items() if not self._is_left_out(name)}
         if not self._seen:
             self.prefix = self._common_prefix(wanted)
@@ -88,11 +82,16 @@ class IncomingNames:
             with problems.collect():
                 if isinstance(tensor.storage, Pieces):
                     raise CheckpointError(f"{name} is in several files of {given.name}: keep one")
-                for part in self._translated(tensor, given.name):
+                for part in self._translated(tensor, given.name, more_follow):
                     if self._is_new(part):
                         accepted[part.name] = part
         problems.raise_any()
+        if not more_follow:
+            self.check_complete()
         return accepted
+
+    def check_complete(self) -> None:
+        self._regrouping.check_complete()
 
     def _common_prefix(self, given: Mapping[str, object]) -> str:
         """As in a first load: what precedes the model's root in every name, unless the base has such a module."""
@@ -106,18 +105,20 @@ class IncomingNames:
         usual = self._base.dropped_prefix
         return usual if all(name.startswith(usual) and not spellings.knows(name) for name in given) else ""
 
-    def _translated(self, tensor: StoredTensor, source: str) -> Iterator[StoredTensor]:
+    def _translated(self, tensor: StoredTensor, source: str, more_follow: bool) -> Iterator[StoredTensor]:
         spellings, name = self._spellings, tensor.name
         if not spellings.knows(name):
             name = clean_name(name.removeprefix(self.prefix))
         if self._is_left_out(name):
             return
-        if name in self._base.tensors or name in spellings.respelled:
-            own = self._base.tensors[name if name in self._base.tensors else spellings.respelled[name]]
-            is_turned = own.name in spellings.either_way and tensor.shape != own.shape
-            yield _transposed(tensor, own) if is_turned else tensor._replace(name=own.name)
-        elif name in spellings.stacked:
-            yield from _unstacked(spellings.stacked[name], tensor)
+        own = self._base.tensors.get(name)
+        forms, expert = ((), 0) if own is not None and own.shape == tensor.shape else spellings.forms_of(name)
+        # Forms of one name differ in orientation, which the shape shows.
+        form = next((form for form in forms if form.shape == tensor.shape), forms[0] if forms else None)
+        if own is not None and (form is None or form.shape != tensor.shape):
+            yield tensor._replace(name=name)
+        elif form is not None:
+            yield from self._regrouping.add(form, tensor, expert, copy=more_follow)
         elif tensor.name.startswith(PEFT_PREFIX) and (".base_layer." in name or ".lora_" in name):
             raise peft_state_refusal(source)
         elif not self._is_spare(name):
@@ -137,8 +138,7 @@ class IncomingNames:
             raise CheckpointError(
                 f"{name} {why}, so it cannot come in a stream or a partial update: pass a complete source"
             )
-        converts = tensor.dtype == old.dtype or (is_ordinary_float(tensor.dtype) and is_ordinary_float(old.dtype))
-        if tensor.shape != old.shape or not converts:
+        if tensor.shape != old.shape or not can_cast(tensor.dtype, old.dtype):
             raise CheckpointError(
                 f"{name} is {list(tensor.shape)} {tensor.dtype}, but the loaded model's is {list(old.shape)} "
                 f"{old.dtype}: pass the full tensor, not a rank's share, in the form that the checkpoint has"
@@ -171,30 +171,3 @@ def _checksum(tensor: StoredTensor) -> bytes:
     if isinstance(tensor.storage, torch.Tensor):
         return checksum(tensor.storage)
     return checksum(Executor().tensors([Lazy.stored(tensor)], torch.device("cpu"))[0])
-
-
-def _transposed(tensor: StoredTensor, own: StoredTensor) -> StoredTensor:
-    """`tensor` in the orientation of the base's `own`, if that makes it fit."""
-    if tensor.shape != (*own.shape[:-2], own.shape[-1], own.shape[-2]):
-        return tensor._replace(name=own.name)
-    if isinstance(tensor.storage, torch.Tensor):
-        return in_memory(tensor.storage.mT, own.name)
-    return patchwork(own.name, Lazy.stored(tensor).transposed())
-
-
-def _unstacked(bound: Bound, stack: StoredTensor) -> Iterator[StoredTensor]:
-    names = [[own for module in experts for own in module.stored.own_names()] for experts in bound.parts]
-    rows = [experts[0].content.shape[1] for experts in bound.parts]
-    if stack.shape[:2] != (len(names[0]), sum(rows)) or not bound.first.stored.has("weight"):
-        raise CheckpointError(
-            f"{stack.name} is {list(stack.shape)}, but the loaded model has {len(names[0])} experts of {sum(rows)} "
-            "rows: pass the full tensor, in the form that the checkpoint has"
-        )
-    start = 0
-    for count, part_names in zip(rows, names, strict=True):
-        if isinstance(stack.storage, torch.Tensor):
-            yield from map(in_memory, stack.storage.narrow(1, start, count).unbind(), part_names)
-        else:
-            part = Lazy.stored(stack).narrow(1, start, start + count)
-            yield from (patchwork(name, part.element(expert)) for expert, name in enumerate(part_names))
-        start += count

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import nn
@@ -12,7 +13,10 @@ from weightlib.errors import CheckpointError, ConfigError, Problems, did_you_mea
 from weightlib.lazy.tensor import Lazy
 from weightlib.loading.converted_outputs import ConvertedOutputs, convert_outputs
 from weightlib.loading.parameters import Slot
+from weightlib.loading.stored_forms import form_tensors
 from weightlib.models.conventions import TRAINING_ONLY
+from weightlib.options import whole_model_options
+from weightlib.planner.model import bind_model
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.planner.resolving import plan_of
@@ -22,6 +26,8 @@ _LEGACY_ENDINGS = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "Lay
 _HINTS = 8
 #: Buffers that modules compute for themselves, though they may list them in their state_dict.
 _COMPUTED_BUFFER = re.compile(r"(inv_freq|_cached|_cache|position_ids|_mask|attn\.bias|num_batches_tracked)$").search
+#: By declared weight: the module's name for it, and its values.
+_Placed: TypeAlias = dict[str, tuple[str, Output]]
 
 
 class Matches(NamedTuple):
@@ -65,7 +71,7 @@ class Matcher:
             elif matched.setdefault(place, output) is not output:
                 problems.add(CheckpointError(f"{name} and {matched[place].name} both match {place}: pass rename="))
         if unplaced and plan.family_roots and plan.config.layout == "checkpoint":
-            self._match_fused(unplaced, matched)
+            self._match_other_forms(unplaced, matched)
         for name, other in plan.ties.aliases.items():
             if name not in converted.consumed and (place := self._find(name, roots)) is not None:
                 matched.setdefault(place, outputs[other])
@@ -140,31 +146,61 @@ class Matcher:
                     yield root + each.removeprefix(roots[0])
                     yield (root + each.removeprefix(roots[0])).removeprefix(self._prefix)
 
-    def _match_fused(self, unplaced: dict[str, Output], matched: dict[str, Output]) -> None:
-        """Try the fused layout's names, where fusing only renames a tensor or stacks experts."""
+    def _match_other_forms(self, unplaced: dict[str, Output], matched: dict[str, Output]) -> None:
+        """The module may hold a weight as the fused layout does, or in another form that its family declares."""
         by_weight: dict[str, list[Output]] = defaultdict(list)
         for output in unplaced.values():
             by_weight[output.declared].append(output)
-        fused_roots = ("model.", *self._roots)
-        wanted = {
-            name: place for name in by_weight if (place := self._find(name, fused_roots)) and place not in matched
-        }
-        fused = None
-        for name, place in wanted.items():
-            stored = by_weight[name]
-            if all(output.expert is not None and output.packed is None for output in stored):
-                fused = fused or plan_of(self._plan.checkpoint, self._plan.config.replace(layout="fused"))
-                matched[place] = fused.outputs[name]
-            elif len(stored) == 1 and stored[0].same_when_fused:
-                matched[place] = stored[0]
-            else:
+        found = self._as_fused(by_weight, matched)
+        if self._fitting(found) < len(by_weight):
+            # One name may stand for either orientation, and one square stack does not show which. All together do.
+            declared = self._as_declared(by_weight, matched)
+            found = found | declared if self._fitting(found | declared) > self._fitting(found) else found
+        for name, (place, output) in found.items():
+            matched[place] = output
+            for stored in by_weight[name]:
+                del unplaced[stored.name]
+
+    def _fitting(self, found: _Placed) -> int:
+        return sum(self._slots[place].tensor.shape == output.shape for place, output in found.values())
+
+    def _as_fused(self, by_weight: Mapping[str, Sequence[Output]], taken: Container[str]) -> _Placed:
+        """Where fusing only renames a tensor or stacks experts."""
+        found = {}
+        for name, stored in by_weight.items():
+            if (place := self._find(name, ("model.", *self._roots))) and place not in taken:
+                if _are_plain_experts(stored):
+                    found[name] = place, self._fused_outputs[name]
+                elif len(stored) == 1 and stored[0].same_when_fused:
+                    found[name] = place, stored[0]
+        return found
+
+    def _as_declared(self, by_weight: Mapping[str, Sequence[Output]], taken: Container[str]) -> _Placed:
+        """Where a form has the weight as one tensor, which is the stored one under another name, or a stack."""
+        plan = self._plan
+        found: _Placed = {}
+        for bound in bind_model(plan.checkpoint, whole_model_options(plan.config)).bound:
+            if not (stored := by_weight.get(bound.name)):
                 continue
-            for output in stored:
-                del unplaced[output.name]
+            for form in form_tensors(bound):
+                places = (self._find(name, ("",)) for name in form.names(plan.family_roots))
+                place = next((place for place in places if place and place not in taken), None)
+                if place is None or len(form.infos) > 1 or form.is_per_expert:
+                    continue
+                if _are_plain_experts(stored):
+                    found.setdefault(bound.name, (place, form.of_fused(self._fused_outputs[bound.name])))
+                elif form.differs_only_in_name and len(stored) == 1 and stored[0].packed is None:
+                    found.setdefault(bound.name, (place, stored[0]))
+        return found
+
+    @cached_property
+    def _fused_outputs(self) -> Mapping[str, Output]:
+        return plan_of(self._plan.checkpoint, self._plan.config.replace(layout="fused")).outputs
 
     def _report_unfilled(
         self, matched: Mapping[str, Output], unplaced: Mapping[str, Output], problems: Problems
     ) -> None:
+        has_packed_experts = any(output.packed and output.expert is not None for output in unplaced.values())
         filled = {self._slots[name] for name in matched}
         unfilled = [slot for slot in dict.fromkeys(self._slots.values()) if slot not in filled]
         for n, slot in enumerate(slot for slot in unfilled if not self._is_ignored(slot.name)):
@@ -172,6 +208,8 @@ class Matcher:
             is_saved = slot.persistent and not slot.local.is_meta and not _COMPUTED_BUFFER(slot.name)
             if (kind == "parameter" or is_saved) and not TRAINING_ONLY.search(slot.name):
                 hint = did_you_mean(slot.name, unplaced) if n < _HINTS else ""
+                if has_packed_experts and ".experts." in slot.name:
+                    hint = " (its experts are packed and stored one by one: pass dequantize=True to stack them)"
                 problems.add(
                     CheckpointError(
                         f"the {kind} {slot.name} gets no value from {self._plan.checkpoint.name}{hint}: check "
@@ -212,3 +250,7 @@ class Matcher:
             if not isinstance(owner, nn.Module):
                 break
         return owner is None
+
+
+def _are_plain_experts(outputs: Sequence[Output]) -> bool:
+    return all(output.expert is not None and output.packed is None for output in outputs)

@@ -14,7 +14,7 @@ from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.runtime.devices import wait_for
 from weightlib.runtime.executor import Executor
-from weightlib.weights.contents import is_ordinary_float
+from weightlib.weights.contents import can_cast
 from weightlib.weights.names import module_of
 
 AFRESH = "Load it afresh instead"
@@ -102,4 +102,4 @@ def outputs_by_maker(resident: Resident, plan: RankPlan) -> dict[str, list[Outpu
 
 
 def converts(new: Output, old: Output) -> bool:
-    return new.dtype == old.dtype or (new.packed is None and all(map(is_ordinary_float, (new.dtype, old.dtype))))
+    return new.dtype == old.dtype or (new.packed is None and can_cast(new.dtype, old.dtype))

@@ -1,8 +1,8 @@
 """One reload under way: which writes are due, and the tensors that have come for them."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
@@ -58,7 +58,7 @@ class Update:
     def stream(self, batches: Iterable[Checkpoint], partial: bool) -> None:
         """Write each tensor before asking for the next, since the stream may reuse its memory."""
         needs, needed_by = self.write_plan.needs, self.write_plan.needed_by
-        for accepted in map(self._incoming.accept, batches):
+        for accepted in map(functools.partial(self._incoming.accept, more_follow=True), batches):
             self._take(accepted, {})
             touched = {n for name in accepted for n in needed_by.get(name, ())}
             ready = [n for n in sorted(touched) if needs[n] <= self.replaced.keys()]
@@ -68,6 +68,7 @@ class Update:
                     self._given.pop(name, None)
                 elif name in accepted and isinstance(data := accepted[name].storage, torch.Tensor):
                     self._given[name] = in_memory(data.clone(), name)
+        self._incoming.check_complete()
         if not partial:
             self.require_all()
         self.write_remaining(self.alone)
@@ -84,7 +85,7 @@ class Update:
     def write_remaining(self, executor: Executor) -> None:
         self._write(sorted(self._due - self._done), executor)
 
-    @cached_property
+    @functools.cached_property
     def _incoming(self) -> IncomingNames:
         assert self.write_plan.spellings is not None
         return IncomingNames(self.write_plan.spellings, self.write_plan.plan.config.ignore)

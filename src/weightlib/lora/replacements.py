@@ -11,7 +11,7 @@ from weightlib.lora.keys import BASE, SAVED, TOKENS
 from weightlib.lora.open_adapter import OpenAdapter
 from weightlib.lora.targets import Target, find_targets, tied_target
 from weightlib.splits import Run, Selection, Vocab
-from weightlib.weights.contents import Packed, Plain, is_ordinary_float
+from weightlib.weights.contents import Packed, Plain, can_cast
 from weightlib.weights.module import Leaf
 from weightlib.weights.stored import StoredModule, all_equal
 
@@ -101,7 +101,7 @@ def _before_resizing(stored: StoredModule, adapters: Sequence[OpenAdapter]) -> S
 def _replacement(target: Target, part: str, content: Plain | Packed) -> Lazy:
     value = target.part(part)
     base_dtype = content.dtype if isinstance(content, Plain) else torch.float32
-    if value.dtype != base_dtype and not (is_ordinary_float(value.dtype) and is_ordinary_float(base_dtype)):
+    if not can_cast(value.dtype, base_dtype):
         raise AdapterError(
             f"{target.entry.parts[part].name} in {target.adapter.name} is {value.dtype}, which cannot replace "
             f"{target.stored.label()}. Save the adapter with that module unquantized"

@@ -77,7 +77,7 @@ class Target:
 
     def block(self, whole: Lazy) -> Lazy:
         for axis, span in self._spans():
-            whole = whole.take(axis, _selection(span))
+            whole = whole.take(axis, span_selection(span))
         return whole
 
     def pasted(self, whole: Lazy, block: Lazy) -> Lazy:
@@ -101,7 +101,7 @@ class Target:
         if self._is_one_of_stack and self.stored.experts:
             value = value.narrow(0, self.stored.experts.start, self.stored.experts.stop)
         if self.window:
-            value = value.take(axis, _selection(self.window[0]))
+            value = value.take(axis, span_selection(self.window[0]))
         return reordered(value, axis, self.order) if self.order else value
 
     def misfit(self, part: str, expected: Sequence[int]) -> AdapterError:
@@ -130,7 +130,7 @@ def find_targets(
     """
     axes = None if declaration.process_fun else declaration.axes
     rows = axes[stored.is_stack] if axes and len(axes) == len(stored.axes or ()) > stored.is_stack else None
-    spans = _segment_spans(rows)
+    spans = segment_spans(rows)
     own = stored.segment if isinstance(rows, Fused) and stored.axes and rows not in stored.axes else None
     spellings = [_Spelling(stored.template, own, stored.info.transposed)]
     if rows is not None:
@@ -222,7 +222,7 @@ def _other_spellings(declaration: Declaration, rows: Axis, stored: StoredModule)
             yield _Spelling(f"{parent}.{segment}_proj.{kind}", segment, is_alias=True)
 
 
-def _segment_spans(rows: Axis | None) -> dict[str, range]:
+def segment_spans(rows: Axis | None) -> dict[str, range]:
     """Where each segment lies on an axis that holds them one after another, or alternates them row by row."""
     if not isinstance(rows, Fused):
         return {}
@@ -244,8 +244,8 @@ def _pasted(whole: Lazy, block: Lazy, spans: Sequence[tuple[int, range]]) -> Laz
     return concat([whole.narrow(axis, 0, span.start), middle, whole.narrow(axis, span.stop, whole.shape[axis])], axis)
 
 
-def _selection(span: range) -> Selection:
-    return Selection.of(span) if span.step == 1 else Selection.from_runs([Run(span.start, 1, len(span), span.step)])
+def span_selection(span: range) -> Selection:
+    return Selection.from_runs([Run(span.start, 1, len(span), span.step)])
 
 
 def _interleaved(whole: Lazy, block: Lazy, axis: int, rows: range) -> Lazy:

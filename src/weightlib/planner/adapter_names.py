@@ -40,7 +40,6 @@ def _weight_shapes(base: Planner) -> dict[str, Shape]:
     if base.quant is not None:
         for stored, content in ((part.stored, part.content) for bound in base.bound for part in bound.modules):
             if not stored.borrowed_from:
-                shape = content.shape[stored.experts is not None :]
-                shape = (*shape[:-2], *shape[:-3:-1]) if stored.info.transposed else shape
+                shape = stored.info.in_stored_order(content.shape[stored.experts is not None :])
                 shapes |= dict.fromkeys(stored.own_names(), shape)
     return shapes

@@ -19,6 +19,11 @@ def is_ordinary_float(dtype: torch.dtype) -> bool:
     return dtype in FLOATS
 
 
+def can_cast(dtype: torch.dtype, to: torch.dtype) -> bool:
+    """Any other cast would change what the values mean."""
+    return dtype == to or (dtype in FLOATS and to in FLOATS)
+
+
 @dataclass(frozen=True)
 class Component:
     """One tensor of a quantized module. Its geometry decides how it is sharded, and how segments fuse:

@@ -23,7 +23,7 @@ _FUNCTIONS = ("process_fun", "split_func", *(f"lora_{f}_{step}_func" for f in "a
 class CkptWeightInfo:
     """A stored tensor. Its name may hold `{i}` (the layer), `{i_1}` (the layer plus 1) and `{expert_id}`.
 
-    Private: `spellings`, `ties`.
+    Private: `spellings`, `ties`, `in_stored_order`.
     """
 
     #: One name, or alternative spellings of which a checkpoint uses one.
@@ -50,6 +50,9 @@ class CkptWeightInfo:
     @property
     def ties(self) -> Sequence[str]:
         return (self.tied_to,) if isinstance(self.tied_to, str) else self.tied_to
+
+    def in_stored_order(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (*shape[:-2], *shape[:-3:-1]) if self.transposed else shape
 
 
 @dataclass(eq=False, repr=False)

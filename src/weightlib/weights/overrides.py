@@ -85,7 +85,8 @@ def _overrides(kind: type) -> _Overrides:
     bases = (base for base in kind.__mro__ if base is not object and base.__module__.partition(".")[0] != "weightlib")
     members = [(name, set(_names_used_by(member))) for base in bases for name, member in vars(base).items()]
     known = {_GET_SPLIT_FUNC, *_REMEDIES}
-    expected, with_other_parameters = set(), set()
+    expected: set[str] = set()
+    with_other_parameters: set[str] = set()
     for name in {name for name, _ in members if name in known and callable(getattr(kind, name))}:
         users = {other for other, used in members if other != name and name in used}
         parameters = _parameters(getattr(kind, name))

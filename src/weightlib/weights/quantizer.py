@@ -13,7 +13,7 @@ from weightlib.lazy.geometry import cell_shape, elementwise
 from weightlib.lazy.steps import Box, Operand, Result, Step
 from weightlib.lazy.tensor import Shape
 from weightlib.registry import claimants, most_specific, registered
-from weightlib.weights.contents import Packed, Plain, QuantFormat, is_ordinary_float
+from weightlib.weights.contents import Packed, Plain, QuantFormat, can_cast, is_ordinary_float
 from weightlib.weights.module import Leaf, Selector, Variant
 from weightlib.weights.stored import StoredModule
 
@@ -119,7 +119,7 @@ def _encoded(
     made, tiles = encode(scheme, values), []
     for name, (dtype, geometry) in results.items():
         tile, shape = made.get(name), cell_shape(geometry, values.shape)
-        converts = tile is not None and (tile.dtype == dtype or all(map(is_ordinary_float, (tile.dtype, dtype))))
+        converts = tile is not None and can_cast(tile.dtype, dtype)
         if tile is None or not converts or not (tile.shape == shape or (not shape and tile.numel() == 1)):
             got = "nothing" if tile is None else f"{list(tile.shape)} {tile.dtype}"
             raise DeclarationError(
