@@ -6,6 +6,7 @@ Here the reads' system calls and the simulated device's copies do nothing. The r
 
 import argparse
 import contextlib
+import ctypes
 import os
 import sys
 import time
@@ -65,11 +66,19 @@ def stubbed() -> Iterator[object]:
     state.drops_copies = True
     with (
         mock.patch.object(os, "preadv", lambda fd, buffers, offset: sum(map(len, buffers))),
-        mock.patch.object(linux._libc, "process_vm_writev", lambda pid, table, count, whole, *_: whole[1]),
+        mock.patch.object(
+            linux._libc,
+            "process_vm_writev",
+            _length_of_runs,
+        ),
         mock.patch.object(disk.DiskFile, "is_cached", _after_asking(disk.DiskFile.is_cached)),
     ):
         yield state
     state.reset()
+
+
+def _length_of_runs(pid: int, table: int, count: int, *_: int) -> int:
+    return count * ctypes.c_long.from_address(table + 8).value
 
 
 def _after_asking(is_cached):

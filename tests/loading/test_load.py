@@ -108,6 +108,7 @@ def test_all_problems_are_listed_before_any_data_is_read(tmp_path, monkeypatch):
     del tensors[HEAD]
     tiny.save(tmp_path, tensors, config)
     monkeypatch.delattr(Reader, "read")
+    monkeypatch.delattr(Reader, "read_alike")
     with pytest.raises(wl.WeightlibError) as caught:
         wl.load(tmp_path, tp_size=3, device="cuda:99")
     for part in (

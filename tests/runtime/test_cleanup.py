@@ -12,8 +12,8 @@ import pytest
 
 import weightlib as wl
 from tests.support import tiny
+from weightlib.lazy.local_handle import LocalHandle
 from weightlib.loading import new_tensors
-from weightlib.runtime.reader import Reader
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors in /proc")
 
@@ -32,21 +32,21 @@ def test_no_thread_descriptor_or_buffer_is_left(tmp_path, monkeypatch, trouble, 
     plan = wl.plan(tmp_path)
     plan.run()
     outputs, reads = [], iter(range(10**6))
-    allocate, read = new_tensors.allocate, Reader.read
+    allocate, read = new_tensors.allocate, LocalHandle.read_into
 
     def watched_allocate(*args):
         tensor = allocate(*args)
         outputs.append(weakref.ref(tensor.untyped_storage()))
         return tensor
 
-    def troubled_read(self, copy):
-        read(self, copy)
+    def troubled_read(self, offset, buffer):
+        read(self, offset, buffer)
         if next(reads) == 5:
             trouble()
         time.sleep(0.02)
 
     monkeypatch.setattr(new_tensors, "allocate", watched_allocate)
-    monkeypatch.setattr(Reader, "read", troubled_read)
+    monkeypatch.setattr(LocalHandle, "read_into", troubled_read)
     threads, descriptors = set(threading.enumerate()), len(os.listdir("/proc/self/fd"))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()

@@ -109,7 +109,8 @@ def test_a_limit_on_threads(tmp_path, monkeypatch, allowed):
 )
 def test_a_limit_that_a_worker_meets(tmp_path, monkeypatch, exhaust, words):
     tiny.save_llama(tmp_path)
-    monkeypatch.setattr(Reader, "read", lambda *_: exhaust())
+    for method in ("read", "read_alike"):
+        monkeypatch.setattr(Reader, method, lambda *_: exhaust())
     with pytest.raises(wl.WeightlibError, match=words):
         wl.load(tmp_path)
 

@@ -5,7 +5,7 @@ threads run the tasks whose bytes have arrived.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 
 import numpy as np
@@ -20,11 +20,12 @@ from weightlib.cluster.outbox import Outbox
 from weightlib.cluster.read_schedule import Schedule
 from weightlib.options import LoadConfig
 from weightlib.runtime import devices
-from weightlib.runtime.executor import Executor, survey
+from weightlib.runtime.executor import Executor
 from weightlib.runtime.memory import allocate
+from weightlib.runtime.ordering import survey
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.routing import destinations, placed
-from weightlib.runtime.tasks import CopyTask, StackTask, Task
+from weightlib.runtime.tasks import Task, unstacked
 from weightlib.threads import Background
 
 #: What all ranks together read in a round, and so the most that one of them receives.
@@ -46,7 +47,8 @@ class CooperativeExecutor(Executor):
     def run(self, tasks: Sequence[Task]) -> None:
         channel = self._channel
         with channel.together():
-            ordered, sources = survey([placed(task, self._compute) for task in _unstacked(tasks)])
+            # A whole stack would hold its bytes until the last of them had arrived.
+            ordered, sources = survey([placed(task, self._compute) for task in unstacked(tasks)])
             written = {device for task in ordered for device in destinations(task)}
             addresses = Addresses(self._agreed)
             inbox = Inbox(ordered, addresses)
@@ -85,12 +87,6 @@ class CooperativeExecutor(Executor):
         if channel.device == devices.CPU and all(all_fast):
             return schedule, rounds, devices.indexed(device)
         return schedule, rounds, channel.device
-
-
-def _unstacked(tasks: Iterable[Task]) -> Iterator[Task]:
-    """A whole stack would hold its bytes until the last of them had arrived."""
-    for task in tasks:
-        yield from map(CopyTask, task.copies()) if isinstance(task, StackTask) else (task,)
 
 
 class _ExchangeBuffers:

@@ -1,9 +1,12 @@
 """The one way from a source to its plan. Every entry point starts here."""
 
+from collections.abc import Container
 from dataclasses import replace
+from itertools import chain
 
 from weightlib.checkpoint import Checkpoint, ModelConfig, Presharded, Source, open_source
 from weightlib.checkpoint.wrappers import PEFT_PREFIX, peft_state_refusal, without_prefix
+from weightlib.collector import collector_paused
 from weightlib.errors import ConfigError, Problems, at_resource_limits
 from weightlib.lazy.tensor import Lazy
 from weightlib.lora.option import open_adapters
@@ -58,13 +61,12 @@ def plan_of(resolved: Checkpoint | Presharded, options: LoadConfig) -> RankPlan:
 def plan_as_stored(checkpoint: Checkpoint, options: LoadConfig) -> RankPlan:
     """Every tensor as it is, with no family or format consulted."""
     check_device(options.device)
-    is_ignored = any_of(options.ignore)
-    ignored = tuple(filter(is_ignored, checkpoint))
+    ignored = tuple(filter(any_of(options.ignore), checkpoint)) if options.ignore else ()
     config = checkpoint.config
     return RankPlan(
         checkpoint=checkpoint,
         config=options,
-        outputs=stored_outputs(checkpoint, checkpoint.keys() - set(ignored)),
+        outputs=stored_outputs(checkpoint, checkpoint.tensors.keys() - ignored if ignored else checkpoint.tensors),
         share=Share(layers=range((config and config.num_hidden_layers) or 0)),
         left_out=ignored,
         ignored_outputs=ignored,
@@ -72,14 +74,20 @@ def plan_as_stored(checkpoint: Checkpoint, options: LoadConfig) -> RankPlan:
     )
 
 
-def stored_outputs(checkpoint: Checkpoint, names: set[str]) -> dict[str, Output]:
+def stored_outputs(checkpoint: Checkpoint, names: Container[str]) -> dict[str, Output]:
     """File by file and then by name, which is the order that engines' own loaders give."""
-    position = {id(file): n for n, file in enumerate(checkpoint.files)}
     tensors = checkpoint.tensors
+    by_file: dict[int, list[str]] = {id(file): [] for file in checkpoint.files or [None]}
+    first = next(iter(by_file.values()))
+    for name, tensor in tensors.items():
+        if name in names:
+            by_file.get(id(tensor.storage), first).append(name)
     outputs, problems = {}, Problems()
-    for name in sorted(names, key=lambda name: (position.get(id(tensors[name].storage), 0), name)):
-        with problems:
-            outputs[name] = Output(name, module_of(name), "weight", tensors[name].shape, Lazy.stored(tensors[name]))
+    with collector_paused():
+        for name in chain.from_iterable(map(sorted, by_file.values())):
+            with problems:
+                tensor = tensors[name]
+                outputs[name] = Output(name, module_of(name), "weight", tensor.shape, Lazy.stored(tensor))
     problems.raise_any()
     return outputs
 

@@ -1,15 +1,20 @@
 """Joins small neighbouring reads into one request, for storage where each request is costly."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 
+from weightlib.collector import collector_paused
 from weightlib.lazy.storage import Storage, StoredTensor
 from weightlib.lazy.views import View
+from weightlib.runtime.ordering import survey
 from weightlib.runtime.reader import BUFFER_BYTES, Reader
-from weightlib.runtime.tasks import CopyTask, Task, Transfer
+from weightlib.runtime.tasks import CopyTask, StackTask, Task, Transfer, unstacked
 
 #: A request may be longer than its wanted bytes by this part of them.
 _WASTE = 1 / 32
+#: From this size, a local disk is quicker with a request of its own, which needs no buffer.
+_DISK_REQUEST = 256 << 10
 
 
 @dataclass(slots=True)
@@ -50,22 +55,24 @@ class _Batch:
 
 def batched(tasks: Sequence[Task], reader: Reader) -> Sequence[Task]:
     """The same work as `tasks`, which are in file order, with fewer requests."""
-    if not reader.waits:
-        return tasks
+    if any(isinstance(task, StackTask) for task in tasks):
+        with collector_paused():
+            tasks, _ = survey(list(unstacked(tasks)))
     joined: list[Task] = []
+    largest = cache(lambda file: _DISK_REQUEST if not file.remote and reader.is_on_disk(file) else BUFFER_BYTES // 2)
     for task in tasks:
-        batch, last = _batch_of(task, reader), joined[-1] if joined else None
+        batch, last = _batch_of(task, reader, largest), joined[-1] if joined else None
         if not (batch and isinstance(last, _Batch) and last.take(batch)):
             joined.append(batch or task)
     return [task.tasks[0] if isinstance(task, _Batch) and len(task.tasks) == 1 else task for task in joined]
 
 
-def _batch_of(task: Task, reader: Reader) -> _Batch | None:
+def _batch_of(task: Task, reader: Reader, largest: Callable[[Storage], int]) -> _Batch | None:
     if not isinstance(task, CopyTask):
         return None
     view = task.copy.view
     storage, start, span = view.tensor.storage, view.start, view.span
     # A small view of a remote file is read with its gaps in any case.
-    if isinstance(storage, Storage) and span <= BUFFER_BYTES // 2 and (storage.remote or view.is_dense):
+    if isinstance(storage, Storage) and span <= largest(storage) and (storage.remote or view.is_dense):
         return _Batch(reader, storage, start, start + span, span, [task])
     return None

@@ -141,10 +141,10 @@ class MappedRange:
         #: Where the file's first byte would be, or `None` if mapping was refused.
         self._origin = origin
 
-    def gather(self, starts: Sequence[int], steps: NDArray[np.int64], length: int, destination: int) -> bool:
+    def gather(self, starts: Sequence[int], steps: NDArray[np.int64], length: int, destinations: Sequence[int]) -> bool:
         """`linux.gather` from offsets in the file. The last start and the last step are the highest."""
         origin = self._origin
-        if origin is None or not linux.gather([origin + start for start in starts], steps, length, destination):
+        if origin is None or not linux.gather([origin + start for start in starts], steps, length, destinations):
             return False
         # After a truncation, the rest of the last page reads as zeros.
         return os.fstat(self._fd).st_size >= starts[-1] + int(steps[-1]) + length

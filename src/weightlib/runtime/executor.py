@@ -12,13 +12,15 @@ from weightlib.lazy.storage import Storage, StoredTensor, read_bytes
 from weightlib.lazy.tensor import Lazy
 from weightlib.lazy.views import row_major, strides_of
 from weightlib.runtime import devices
+from weightlib.runtime.alike import grouped
 from weightlib.runtime.batches import batched
 from weightlib.runtime.lanes import Lane
 from weightlib.runtime.memory import allocate, bytes_of
+from weightlib.runtime.ordering import survey
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.routing import Router, placed
-from weightlib.runtime.tasks import CopyTask, Fill, Task, Transfer, tasks_for
+from weightlib.runtime.tasks import Fill, Task, Transfer, tasks_for
 from weightlib.runtime.workers import Budget, run_in_threads
 
 SCRATCH_BYTES = 40 << 20
@@ -99,7 +101,9 @@ class Executor:
                 contextlib.closing(Router(reader, self._lanes, self._compute)) as router,
                 progress_bar(lambda: sum(task.nbytes for task in tasks), self._progress) as bar,
             ):
-                _run_on_cpu(batched(router.run_on_devices(tasks, bar), reader), reader, router.transfer, bar)
+                # Where reads wait, requests are what is costly. From the cache, Python is.
+                join = batched if reader.waits else grouped
+                _run_on_cpu(join(router.run_on_devices(tasks, bar), reader), reader, router.transfer, bar)
         except BaseException as error:
             # A kept error must not keep buffers or outputs alive.
             while self._lanes:
@@ -155,17 +159,3 @@ def stored_bytes(tensor: StoredTensor) -> bytes:
             return read_bytes(handle, tensor.offset, tensor.nbytes)
     (data,) = Executor().tensors([Lazy.stored(tensor)], torch.device("cpu"))
     return bytes(bytes_of(data)) if tensor.nbytes else b""
-
-
-def survey(tasks: Sequence[Task]) -> tuple[list[Task], list[StoredTensor]]:
-    """The tasks in file order, and the stored tensors that they read."""
-    reads = [task.sources() for task in tasks]
-    positions = list(map(_position, tasks, reads))
-    order = sorted(range(len(tasks)), key=positions.__getitem__)
-    return [tasks[n] for n in order], [tensor for read in reads for tensor in read]
-
-
-def _position(task: Task, read: Sequence[StoredTensor]) -> tuple[str, int]:
-    if not read or not isinstance(file := read[0].storage, Storage):
-        return "", 0
-    return file.name, task.copy.view.start if isinstance(task, CopyTask) else read[0].offset

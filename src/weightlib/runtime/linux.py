@@ -17,6 +17,8 @@ PAGE = mmap.PAGESIZE
 DIRECT_READS_SURVIVE_FORK = AVAILABLE and [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [5, 8]
 
 _IOV_MAX = 1024
+#: The size of an address and a length.
+_IOVEC = 16
 _MAP_FAILED = 2**64 - 1
 #: `statfs` types whose files live in this kernel's page cache, and that no other host can change.
 _LOCAL_FILESYSTEMS = {
@@ -40,7 +42,7 @@ if AVAILABLE:
     _libc.fstatfs.argtypes = [_int, ctypes.c_void_p]
     _libc.mmap.argtypes, _libc.mmap.restype = [_word, _word, _int, _int, _int, _word], _word
     _libc.munmap.argtypes = [_word, _word]
-    _libc.process_vm_writev.argtypes = [_int, _word, _word, ctypes.c_void_p, _word, _word]
+    _libc.process_vm_writev.argtypes = [_int, _word, _word, _word, _word, _word]
     _libc.process_vm_writev.restype = ctypes.c_ssize_t
     # Asking about one page is quicker than handing the GIL over.
     _mincore = ctypes.PyDLL(None).mincore
@@ -78,22 +80,26 @@ def read_needs_disk(fd: int, offset: int) -> bool:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_inblock > before
 
 
-def gather(starts: Sequence[int], steps: NDArray[np.int64], length: int, destination: int) -> bool:
-    """Copy `length` bytes from each of `steps` past each address in `starts`, to `destination` onwards.
+def gather(starts: Sequence[int], steps: NDArray[np.int64], length: int, destinations: Sequence[int]) -> bool:
+    """Copy `length` bytes from each of `steps` past each address in `starts`, packed from its destination onwards.
 
     The kernel does the copying, so a mapped page that has left its file is a failure and not SIGBUS.
     This process "writes" to itself, since Linux pins the far side's pages piece by piece, which is slow,
     and copies the near side's directly.
     """
-    total = len(starts) * len(steps)
-    pieces = np.empty((len(starts), len(steps), 2), np.int64)
-    pieces.fill(length)
-    for number, start in enumerate(starts):
-        np.add(steps, start, out=pieces[number, :, 0])
-    table, pid, whole = pieces.ctypes.data, os.getpid(), (ctypes.c_size_t * 2)()
-    for first in range(0, total, _IOV_MAX):
-        count = min(_IOV_MAX, total - first)
-        whole[0], whole[1] = destination + first * length, count * length
-        if _libc.process_vm_writev(pid, table + first * 16, count, whole, 1, 0) != count * length:
-            return False
+    near, far = np.empty((len(starts), len(steps), 2), np.int64), np.empty((len(starts), 2), np.int64)
+    near[..., 1], far[:, 0], far[:, 1] = length, destinations, len(steps) * length
+    np.add(np.array(starts)[:, None], steps, out=near[..., 0])
+    near_table, far_table, pid = near.ctypes.data, far.ctypes.data, os.getpid()
+    # A call takes several whole copies, or a part of one.
+    together = max(_IOV_MAX // len(steps), 1)
+    for first in range(0, len(starts), together):
+        copies = min(together, len(starts) - first)
+        for done in range(0, len(steps), _IOV_MAX):
+            count = copies * min(len(steps) - done, _IOV_MAX)
+            if len(steps) > _IOV_MAX:
+                far[first] = destinations[first] + done * length, count * length
+            sources, targets = near_table + (first * len(steps) + done) * _IOVEC, far_table + first * _IOVEC
+            if _libc.process_vm_writev(pid, sources, count, targets, copies, 0) != count * length:
+                return False
     return True

@@ -49,7 +49,11 @@ def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -
 
 def bytes_of(tensor: torch.Tensor) -> memoryview:
     """The memory of a contiguous CPU tensor, which the caller must keep alive."""
-    return memoryview(_ANY_LENGTH.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+    return bytes_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def bytes_at(address: int, nbytes: int) -> memoryview:
+    return memoryview(_ANY_LENGTH.from_address(address)).cast("B")[:nbytes]
 
 
 class Scratch:

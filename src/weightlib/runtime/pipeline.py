@@ -117,7 +117,9 @@ class Pipeline:
             reader.read_ranges(file, shipment.ranges, slot.memory)
         for position, group in shipment.scattered:
             starts = [piece.start for piece in group]
-            if file is None or not reader.gather(file, starts, group[0].runs, slot.address + position):
+            first, nbytes = slot.address + position, group[0].nbytes
+            addresses = range(first, first + len(group) * nbytes, nbytes)
+            if file is None or not reader.gather(file, starts, group[0].runs, addresses):
                 for number, piece in enumerate(group):
                     self._read_alone(piece, slot, position + number * piece.nbytes)
 

@@ -24,7 +24,7 @@ from weightlib.runtime.convert import convert
 from weightlib.runtime.disk import BLOCK, DiskFile, MappedRange
 from weightlib.runtime.handles import Handles
 from weightlib.runtime.host import local_ranks, usable_cpus
-from weightlib.runtime.memory import Scratch, bytes_of
+from weightlib.runtime.memory import Scratch, bytes_at, bytes_of
 from weightlib.runtime.runs import Runs
 
 #: Each thread has one buffer of this size, so the reader's staging is at most 32 MiB.
@@ -108,6 +108,10 @@ class Reader:
             else:
                 self._read_plainly(handle, copy, runs.gap >= _LOCAL_GAP, _TILE)
 
+    def is_on_disk(self, storage: Storage) -> bool:
+        with self._handles.of(storage) as handle:
+            return isinstance(handle, DiskFile)
+
     def read_ranges(self, storage: Storage, ranges: Sequence[Sequence[int]], memory: memoryview) -> None:
         """Read each (start, position, length) of a file into page-aligned `memory`, with no second copy."""
         with self._handles.of(storage) as handle:
@@ -118,8 +122,18 @@ class Reader:
                     _read_range(handle, start, memory[position : position + nbytes])
         self._count(sum([nbytes for _, _, nbytes in ranges]))
 
-    def gather(self, storage: Storage, starts: Sequence[int], runs: Runs, address: int) -> bool:
-        """Pack cached views like `runs.view`, which begin at the ascending `starts`, into memory. It may decline."""
+    def read_alike(self, storage: Storage, starts: Sequence[int], runs: Runs, addresses: Sequence[int]) -> bool:
+        """`gather`, for views that may also be contiguous."""
+        if runs.outer_axes or self._method == "mapped":
+            return self.gather(storage, starts, runs, addresses)
+        with self._handles.of(storage) as handle:
+            for start, address in zip(starts, addresses, strict=True):
+                _read_range(handle, start, bytes_at(address, runs.length))
+        self._count(len(starts) * runs.length)
+        return True
+
+    def gather(self, storage: Storage, starts: Sequence[int], runs: Runs, addresses: Sequence[int]) -> bool:
+        """Pack cached views like `runs.view`, which begin at the ascending `starts`, at `addresses`. It may decline."""
         span, nbytes = runs.view.span, len(starts) * runs.view.nbytes
         if not self._can_gather or (runs.length < _SHORT_RUN and nbytes > runs.length * _RUNS_PER_GATHER):
             return False
@@ -127,7 +141,7 @@ class Reader:
             if not (isinstance(file, DiskFile) and file.is_cached(starts[-1], span)):
                 return False
             with file.mapped(starts[0], starts[-1] + span - starts[0]) as mapped:
-                if not mapped.gather(starts, runs.steps(), runs.length, address):
+                if not mapped.gather(starts, runs.steps(), runs.length, addresses):
                     return False
         self._count(nbytes)
         return True
@@ -233,7 +247,7 @@ class Reader:
         for piece, part in copy.split(tile if in_place else min(tile, _TILE)):
             runs = Runs.of(piece)
             destination = part.data_ptr() if in_place else self._scratch.address
-            if not mapped.gather([piece.start], runs.steps(), runs.length, destination):
+            if not mapped.gather([piece.start], runs.steps(), runs.length, [destination]):
                 return False
             if not in_place:
                 self._convert_packed(piece, part)

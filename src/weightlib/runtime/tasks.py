@@ -73,7 +73,7 @@ class CopyTask(NamedTuple):
 
 
 class StackTask(NamedTuple):
-    """The same part of several tensors in files, for a device. A task for each would cost more than its copy."""
+    """The same part of several tensors in files. A task for each would cost more than its copy."""
 
     #: The part of the first tensor.
     first: View
@@ -225,6 +225,12 @@ def tasks_for(fills: Iterable[Fill], steps_on: torch.device = CPU) -> Iterator[T
                 yield StepTask(step, index, chunk, parts, steps_on)
 
 
+def unstacked(tasks: Iterable[Task]) -> Iterator[Task]:
+    """The same work, with a task for each tensor of a stack."""
+    for task in tasks:
+        yield from map(CopyTask, task.copies()) if isinstance(task, StackTask) else (task,)
+
+
 def evaluate(lazy: Lazy, transfer: Transfer, device: torch.device = CPU) -> torch.Tensor:
     """Compute a lazy tensor in this thread."""
     tensor = torch.empty(lazy.shape, dtype=lazy.dtype, device=device)
@@ -240,7 +246,7 @@ def views_of(lazy: Lazy, device: torch.device = CPU) -> Iterator[View]:
 
 
 def _stack_tasks(tensors: Sequence[StoredTensor], runs: tuple[Run, ...], targets: torch.Tensor) -> Iterator[Task]:
-    if not targets.is_cpu and len(tensors) > 1 and targets.nbytes <= len(tensors) * COPY_BYTES:
+    if len(tensors) > 1 and targets.nbytes <= len(tensors) * COPY_BYTES:
         files = {id(tensor.storage): tensor.storage for tensor in tensors}.values()
         is_uniform = {(tensor.dtype, tensor.strides) for tensor in tensors} == {(targets.dtype, tensors[0].strides)}
         if is_uniform and all(isinstance(file, Storage) for file in files):

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from typing import NamedTuple, Self
@@ -21,6 +22,8 @@ from weightlib.threads import map_in_pool
 
 _THREADS = 8
 _FIRST_READ = 4096
+#: How long local headers may keep one thread waiting, beyond the time that it works, before others join.
+_PATIENCE_SECONDS = 0.005
 
 
 class SafetensorsContainer(Container):
@@ -95,10 +98,15 @@ def read_headers(folder: Folder, filenames: Sequence[str]) -> dict[str, Header]:
             )
         return header
 
-    # Starting a thread takes longer than reading a local header.
-    is_quick = isinstance(folder, LocalFolder) and len(filenames) <= _THREADS
+    # Threads only hide waiting: parsing in them is slower.
+    outcomes, wall, busy = [], time.monotonic(), time.thread_time()
+    for filename in filenames if isinstance(folder, LocalFolder) else ():
+        outcomes.append(read(filename))
+        if time.monotonic() - wall > 2 * (time.thread_time() - busy) + _PATIENCE_SECONDS:
+            break
+    outcomes += map_in_pool(read, filenames[len(outcomes) :], _THREADS)
     headers, problems = {}, Problems()
-    for filename, outcome in zip(filenames, map_in_pool(read, filenames, 1 if is_quick else _THREADS), strict=True):
+    for filename, outcome in zip(filenames, outcomes, strict=True):
         if isinstance(outcome, Header):
             headers[filename] = outcome
         elif outcome is not None:

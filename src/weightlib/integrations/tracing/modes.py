@@ -83,8 +83,8 @@ class _Calls(InheritedMode):
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _HANDLERS:
-            return _HANDLERS[func](self._tracer, func, args, kwargs or {})
+        if handler := _HANDLERS.get(func):
+            return handler(self._tracer, func, args, kwargs or {})
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def run_inherited(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -93,9 +93,9 @@ class _Calls(InheritedMode):
 
 
 def _view(tracer: "Tracer", func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    tensor, rest = args[0], args[1:]
     # A dispatch mode of the engine's own must see every call.
     if _len_torch_dispatch_stack() == 1:
+        tensor, rest = args[0], args[1:]
         are_numbers = not kwargs and _NUMBER.issuperset(map(type, rest))
         if are_numbers or _are_indices((*rest, *kwargs.values())):
             if type(tensor) is Placeholder:
@@ -103,7 +103,7 @@ def _view(tracer: "Tracer", func: Any, args: tuple[Any, ...], kwargs: dict[str, 
                 return placeholders_for(views, tensor.backing)
             if holds_memory(tensor.__class__):
                 with _DisableTorchDispatch():
-                    return func(*args, **kwargs)
+                    return func(*args, **kwargs) if kwargs else func(*args)
     return func(*args, **kwargs)
 
 

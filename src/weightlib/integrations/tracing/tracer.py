@@ -9,7 +9,7 @@ import torch
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
-from weightlib.integrations.tracing.layout import Layout, contiguous
+from weightlib.integrations.tracing.layout import Layout, contiguous, span_of
 from weightlib.integrations.tracing.modes import unobserved, watching
 from weightlib.integrations.tracing.placeholder import (
     Backing,
@@ -58,8 +58,9 @@ class Tracer:
         self.lock = threading.RLock()
 
     def placeholder(self, item: Output) -> Placeholder:
-        place = contiguous(item.shape, item.value.dtype)
-        return make_placeholder(place, Backing(self, item.name, item.value, place.nbytes, _CPU))
+        value = item.value
+        place = contiguous(item.shape, value.dtype)
+        return make_placeholder(place, Backing(self, item.name, value, span_of(place)[1], _CPU))
 
     def watching(self) -> AbstractContextManager[None]:
         return watching(self)
