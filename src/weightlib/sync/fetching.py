@@ -8,7 +8,7 @@ import torch
 from weightlib.lazy.views import View, row_major
 from weightlib.loading.borrowed import checksum
 from weightlib.runtime.convert import convert
-from weightlib.runtime.devices import wait_for
+from weightlib.runtime.devices import CPU, wait_for
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.served import served, view_in
@@ -52,8 +52,11 @@ class Fetching:
     def start_transfer(self, last_succeeded: bool) -> None:
         self._known, self._ordered, self.bytes_received = self._ordered if last_succeeded else [], [], 0
 
-    def fetch(self, rounds: Sequence[Round], device: torch.device, executor: Executor, reader: Reader) -> None:
+    def fetch(self, rounds: Sequence[Round], devices: set[torch.device], executor: Executor, reader: Reader) -> None:
+        """`devices` are those that the rounds write to."""
         link = self._link
+        # An accelerator, if any data is for one.
+        device = min(devices, key=lambda device: (device == CPU, str(device)))
         orders = self._orders(rounds)
         standing = link.next_fetch(len(rounds), is_done=False, device=device)
         link.scatter_json("order", orders)
@@ -70,7 +73,7 @@ class Fetching:
             finally:
                 link.wait()
             # NCCL and kernels only join this thread's stream, and what they write is next read on others.
-            for written in {standing.device, device}:
+            for written in {standing.device, *devices}:
                 wait_for(written)
             arrived = arriving
 

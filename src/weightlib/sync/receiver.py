@@ -13,7 +13,6 @@ from weightlib.checkpoint import Checkpoint
 from weightlib.collector import collector_paused
 from weightlib.errors import ConfigError, at_resource_limits
 from weightlib.lazy.feed import Feed, PeerMemory, not_on_offer
-from weightlib.runtime.devices import CPU
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.reader import Reader
 from weightlib.runtime.routing import destinations
@@ -107,11 +106,9 @@ class Receiver(Feed):
     def _fetch(self, rounds: Sequence[Round], devices: set[torch.device], executor: Executor, reader: Reader) -> None:
         if self._ending is None:
             raise not_on_offer()
-        # An accelerator, if any data is for one.
-        device = min(devices, key=lambda device: (device == CPU, str(device)))
         with self._fetching_turns, torch.inference_mode():
             try:
-                self._fetching.fetch(rounds, device, executor, reader)
+                self._fetching.fetch(rounds, devices, executor, reader)
             finally:
                 self.bytes_received = self._fetching.bytes_received
 

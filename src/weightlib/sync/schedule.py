@@ -18,7 +18,7 @@ from weightlib.sync.pieces import Piece, dtype_name
 from weightlib.weights.contents import is_ordinary_float
 
 #: What a receiver takes in between two meetings, unless one task needs more.
-ROUND_BYTES = 32 << 20
+ROUND_BYTES = 64 << 20
 
 
 class Delivery(NamedTuple):
