@@ -6,7 +6,6 @@ Here the reads' system calls and the simulated device's copies do nothing. The r
 
 import argparse
 import contextlib
-import ctypes
 import os
 import sys
 import time
@@ -69,16 +68,12 @@ def stubbed() -> Iterator[object]:
         mock.patch.object(
             linux._libc,
             "process_vm_writev",
-            _length_of_runs,
+            lambda pid, near, runs, far, copies, _: copies * far[1],
         ),
         mock.patch.object(disk.DiskFile, "is_cached", _after_asking(disk.DiskFile.is_cached)),
     ):
         yield state
     state.reset()
-
-
-def _length_of_runs(pid: int, table: int, count: int, *_: int) -> int:
-    return count * ctypes.c_long.from_address(table + 8).value
 
 
 def _after_asking(is_cached):

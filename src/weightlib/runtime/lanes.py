@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import torch
 
 from weightlib.runtime import devices
 from weightlib.runtime.devices import Fence
 from weightlib.runtime.memory import allocate, bytes_of
+
+_KEPT_VIEWS = 2048
 
 
 class PinnedSlot:
@@ -24,7 +27,8 @@ class Lane:
     def __init__(self, device: torch.device, nbytes: int) -> None:
         """Call it on the caller's stream: torch would keep freed memory for this lane's stream alone."""
         self._device, self.nbytes = device, nbytes
-        self._landing = allocate((nbytes,), torch.uint8, device)
+        #: A span of the buffer that slots land in. Layers repeat, and making or freeing a view hands the GIL over.
+        self._landed = lru_cache(_KEPT_VIEWS)(partial(allocate((nbytes,), torch.uint8, device).narrow, 0))
         self._slots: list[PinnedSlot] = []
         self.stream = torch.Stream(device) if devices.has_streams(device) else None
 
@@ -44,28 +48,20 @@ class Lane:
         if len(parts) == 1 and parts[0][2].is_contiguous():
             parts[0][2].copy_(host, non_blocking=non_blocking)
         else:
-            self._scatter(self._landing[first:stop].copy_(host, non_blocking=non_blocking), parts)
+            self._landed(first, stop - first).copy_(host, non_blocking=non_blocking)
+            self._scatter(parts)
         slot.sent.record()
 
-    def _scatter(self, landed: torch.Tensor, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
-        sizes: list[int] = []
-        numbers = []
-        end = parts[0][0]
-        for position, nbytes, _ in parts:
-            if position > end:
-                sizes.append(position - end)
-            numbers.append(len(sizes))
-            sizes.append(nbytes)
-            end = position + nbytes
-        spans = landed.split_with_sizes(sizes)
+    def _scatter(self, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
         targets, sources = [], []
-        for number, (position, _, target) in zip(numbers, parts, strict=True):
+        for position, nbytes, target in parts:
+            source = self._landed(position, nbytes)
             if target.is_contiguous():
                 targets.append(target)
-                sources.append(spans[number])
+                sources.append(source)
             else:
                 # torch needs each element on a multiple of its size.
-                source = spans[number].clone() if position % target.itemsize else spans[number]
+                source = source.clone() if position % target.itemsize else source
                 target.copy_(source.view(target.dtype).view(target.shape))
         if targets:
             # One kernel for all, as long as all are dense and have one dtype.

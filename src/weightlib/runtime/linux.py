@@ -42,7 +42,7 @@ if AVAILABLE:
     _libc.fstatfs.argtypes = [_int, ctypes.c_void_p]
     _libc.mmap.argtypes, _libc.mmap.restype = [_word, _word, _int, _int, _int, _word], _word
     _libc.munmap.argtypes = [_word, _word]
-    _libc.process_vm_writev.argtypes = [_int, _word, _word, _word, _word, _word]
+    _libc.process_vm_writev.argtypes = [_int, _word, _word, ctypes.c_void_p, _word, _word]
     _libc.process_vm_writev.restype = ctypes.c_ssize_t
     # Asking about one page is quicker than handing the GIL over.
     _mincore = ctypes.PyDLL(None).mincore
@@ -87,19 +87,20 @@ def gather(starts: Sequence[int], steps: NDArray[np.int64], length: int, destina
     This process "writes" to itself, since Linux pins the far side's pages piece by piece, which is slow,
     and copies the near side's directly.
     """
-    near, far = np.empty((len(starts), len(steps), 2), np.int64), np.empty((len(starts), 2), np.int64)
-    near[..., 1], far[:, 0], far[:, 1] = length, destinations, len(steps) * length
-    np.add(np.array(starts)[:, None], steps, out=near[..., 0])
-    near_table, far_table, pid = near.ctypes.data, far.ctypes.data, os.getpid()
     # A call takes several whole copies, or a part of one.
-    together = max(_IOV_MAX // len(steps), 1)
+    together = min(max(_IOV_MAX // len(steps), 1), len(starts))
+    near, far = np.empty((together, len(steps), 2), np.int64), (ctypes.c_size_t * (2 * together))()
+    near.fill(length)
+    table, addresses, pid = near.ctypes.data, list(near[..., 0]), os.getpid()
     for first in range(0, len(starts), together):
         copies = min(together, len(starts) - first)
+        for n in range(copies):
+            np.add(steps, starts[first + n], out=addresses[n])
         for done in range(0, len(steps), _IOV_MAX):
-            count = copies * min(len(steps) - done, _IOV_MAX)
-            if len(steps) > _IOV_MAX:
-                far[first] = destinations[first] + done * length, count * length
-            sources, targets = near_table + (first * len(steps) + done) * _IOVEC, far_table + first * _IOVEC
-            if _libc.process_vm_writev(pid, sources, count, targets, copies, 0) != count * length:
+            runs = min(len(steps) - done, _IOV_MAX)
+            for n in range(copies):
+                far[2 * n], far[2 * n + 1] = destinations[first + n] + done * length, runs * length
+            written = _libc.process_vm_writev(pid, table + done * _IOVEC, copies * runs, far, copies, 0)
+            if written != copies * runs * length:
                 return False
     return True
