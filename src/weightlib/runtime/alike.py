@@ -15,12 +15,12 @@ from weightlib.lazy.storage import Storage, StoredTensor
 from weightlib.lazy.tensor import Shape
 from weightlib.lazy.views import Copy, View
 from weightlib.runtime.memory import bytes_at
-from weightlib.runtime.reader import Reader
+from weightlib.runtime.reader import Alike, Reader
 from weightlib.runtime.runs import Runs
 from weightlib.runtime.tasks import CopyTask, StackTask, Task, Transfer, unstacked
 
 #: The most bytes of a file, with the gaps, that a group covers, and the most runs in it.
-GROUP_BYTES, _GROUP_RUNS = 8 << 20, 32 << 10
+GROUP_BYTES, _GROUP_RUNS = 8 << 20, 16 << 10
 
 #: A view's offset, shape, strides and dtype.
 _Geometry: TypeAlias = tuple[int, Shape, Shape, torch.dtype]
@@ -53,7 +53,8 @@ class _Group(NamedTuple):
         first = self.runs.view
         skipped = first.start - first.tensor.offset
         offsets, addresses, _ = zip(*self.members, strict=True)
-        if not self.reader.read_alike(self.file, [offset + skipped for offset in offsets], self.runs, addresses):
+        alike = Alike(self.runs, [offset + skipped for offset in offsets], addresses)
+        if not (alike.is_worth_listing and self.reader.read_alike(self.file, [alike])):
             for view, address in zip(self.views(), addresses, strict=True):
                 target = torch.frombuffer(bytes_at(address, view.nbytes), dtype=view.tensor.dtype)
                 transfer(Copy(view, target.view(view.shape)))

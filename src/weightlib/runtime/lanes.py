@@ -1,7 +1,7 @@
 """One worker's way to a device: a stream, two pinned slots that take turns, and a landing buffer on the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import torch
@@ -10,25 +10,29 @@ from weightlib.runtime import devices
 from weightlib.runtime.devices import Fence
 from weightlib.runtime.memory import allocate, bytes_of
 
-_KEPT_VIEWS = 2048
+_KEPT_SPANS = 2048
+
+
+def _spans_of(buffer: torch.Tensor) -> Callable[[int, int], torch.Tensor]:
+    """Views by position and length. They are kept: layers repeat, and making or freeing one hands the GIL over."""
+    return lru_cache(_KEPT_SPANS)(partial(buffer.narrow, 0))
 
 
 class PinnedSlot:
     def __init__(self, nbytes: int, device: torch.device) -> None:
-        self.bytes = devices.host_buffer(nbytes, device)
-        self.memory, self.address = bytes_of(self.bytes), self.bytes.data_ptr()
+        buffer = devices.host_buffer(nbytes, device)
+        self.span, self.memory, self.address = _spans_of(buffer), bytes_of(buffer), buffer.data_ptr()
         self.sent = Fence(device)
 
     def tensor(self, position: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return self.bytes[position : position + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+        return self.span(position, math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
 
 
 class Lane:
     def __init__(self, device: torch.device, nbytes: int) -> None:
         """Call it on the caller's stream: torch would keep freed memory for this lane's stream alone."""
         self._device, self.nbytes = device, nbytes
-        #: A span of the buffer that slots land in. Layers repeat, and making or freeing a view hands the GIL over.
-        self._landed = lru_cache(_KEPT_VIEWS)(partial(allocate((nbytes,), torch.uint8, device).narrow, 0))
+        self._landed = _spans_of(allocate((nbytes,), torch.uint8, device))
         self._slots: list[PinnedSlot] = []
         self.stream = torch.Stream(device) if devices.has_streams(device) else None
 
@@ -44,7 +48,7 @@ class Lane:
     def send(self, slot: PinnedSlot, parts: Sequence[tuple[int, int, torch.Tensor]]) -> None:
         """Start one copy over the bus. A part is a position in the slot, a length, and a target in words."""
         first, stop = parts[0][0], parts[-1][0] + parts[-1][1]
-        host, non_blocking = slot.bytes[first:stop], self.stream is not None
+        host, non_blocking = slot.span(first, stop - first), self.stream is not None
         if len(parts) == 1 and parts[0][2].is_contiguous():
             parts[0][2].copy_(host, non_blocking=non_blocking)
         else:

@@ -6,6 +6,7 @@ import mmap
 import os
 import re
 import sys
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ DIRECT_READS_SURVIVE_FORK = AVAILABLE and [*map(int, re.findall(r"\d+", os.uname
 _IOV_MAX = 1024
 #: The size of an address and a length.
 _IOVEC = 16
+#: The most runs that are listed at once, unless one copy has more.
+_TABLE_RUNS = 1 << 17
 _MAP_FAILED = 2**64 - 1
 #: `statfs` types whose files live in this kernel's page cache, and that no other host can change.
 _LOCAL_FILESYSTEMS = {
@@ -87,20 +90,45 @@ def gather(starts: Sequence[int], steps: NDArray[np.int64], length: int, destina
     This process "writes" to itself, since Linux pins the far side's pages piece by piece, which is slow,
     and copies the near side's directly.
     """
-    # A call takes several whole copies, or a part of one.
-    together = min(max(_IOV_MAX // len(steps), 1), len(starts))
-    near, far = np.empty((together, len(steps), 2), np.int64), (ctypes.c_size_t * (2 * together))()
-    near.fill(length)
-    table, addresses, pid = near.ctypes.data, list(near[..., 0]), os.getpid()
+    together = max(_TABLE_RUNS // len(steps), 1)
     for first in range(0, len(starts), together):
-        copies = min(together, len(starts) - first)
-        for n in range(copies):
-            np.add(steps, starts[first + n], out=addresses[n])
-        for done in range(0, len(steps), _IOV_MAX):
-            runs = min(len(steps) - done, _IOV_MAX)
+        own = np.array(starts[first : first + together])
+        table = _table.of(len(own) * len(steps), length)
+        np.add(own[:, None], steps, out=table[:, 0].reshape(len(own), -1))
+        if not _write_runs(table.ctypes.data, len(steps), length, destinations[first : first + together]):
+            return False
+    return True
+
+
+def _write_runs(table: int, runs: int, length: int, destinations: Sequence[int]) -> bool:
+    """`table` lists so many runs for each destination. A call takes several whole copies, or a part of one."""
+    together, pid = min(max(_IOV_MAX // runs, 1), len(destinations)), os.getpid()
+    far = (ctypes.c_size_t * (2 * together))()
+    for first in range(0, len(destinations), together):
+        copies = min(together, len(destinations) - first)
+        for done in range(0, runs, _IOV_MAX):
+            count = min(runs - done, _IOV_MAX)
             for n in range(copies):
-                far[2 * n], far[2 * n + 1] = destinations[first + n] + done * length, runs * length
-            written = _libc.process_vm_writev(pid, table + done * _IOVEC, copies * runs, far, copies, 0)
-            if written != copies * runs * length:
+                far[2 * n], far[2 * n + 1] = destinations[first + n] + done * length, count * length
+            near = table + (first * runs + done) * _IOVEC
+            if _libc.process_vm_writev(pid, near, copies * count, far, copies, 0) != copies * count * length:
                 return False
     return True
+
+
+class _Table(threading.local):
+    """A thread's table of runs. It is kept, since each large numpy call hands the GIL over."""
+
+    _rows, _length = np.empty((0, 2), np.int64), 0
+
+    def of(self, runs: int, length: int) -> NDArray[np.int64]:
+        """Each row has room for an address, and then this length."""
+        if runs <= len(self._rows) and length == self._length:
+            return self._rows[:runs]
+        rows = np.full((runs, 2), length, np.int64)
+        if runs > _IOV_MAX:  # The table for a weight's scales must not replace that of the weights.
+            self._rows, self._length = rows, length
+        return rows
+
+
+_table = _Table()

@@ -15,7 +15,7 @@ from weightlib.runtime import devices
 from weightlib.runtime.convert import convert
 from weightlib.runtime.devices import Fence
 from weightlib.runtime.lanes import Lane, PinnedSlot
-from weightlib.runtime.reader import Reader
+from weightlib.runtime.reader import Alike, Reader
 from weightlib.runtime.shipments import Shipment, SlotCopy, as_words, shipments
 from weightlib.runtime.tasks import CopyTask, StackTask
 
@@ -115,12 +115,12 @@ class Pipeline:
         file, reader = shipment.file, self.reader
         if file is not None and shipment.ranges:
             reader.read_ranges(file, shipment.ranges, slot.memory)
-        for position, group in shipment.scattered:
-            starts = [piece.start for piece in group]
-            first, nbytes = slot.address + position, group[0].nbytes
-            addresses = range(first, first + len(group) * nbytes, nbytes)
-            if file is None or not reader.gather(file, starts, group[0].runs, addresses):
-                for number, piece in enumerate(group):
+        groups = [_alike(group, slot.address + position) for position, group in shipment.scattered]
+        listed = [group for group in groups if group.is_worth_listing]
+        is_gathered = file is not None and listed and reader.read_alike(file, listed)
+        for (position, pieces), group in zip(shipment.scattered, groups, strict=True):
+            if not (is_gathered and group.is_worth_listing):
+                for number, piece in enumerate(pieces):
                     self._read_alone(piece, slot, position + number * piece.nbytes)
 
     def _read_alone(self, piece: SlotCopy, slot: PinnedSlot, position: int) -> None:
@@ -130,6 +130,13 @@ class Pipeline:
             self.reader.read(copy)
         else:
             copy_from_memory(copy)
+
+
+def _alike(pieces: Sequence[SlotCopy], address: int) -> Alike:
+    """Pieces of one geometry that lie back to back from `address` on."""
+    nbytes = pieces[0].nbytes
+    addresses = range(address, address + len(pieces) * nbytes, nbytes)
+    return Alike(pieces[0].runs, [piece.start for piece in pieces], addresses)
 
 
 def copy_from_memory(copy: Copy) -> None:

@@ -50,6 +50,21 @@ _TRIAL_SECONDS = 0.5
 _SAMPLED_FILES = 8
 
 
+class Alike(NamedTuple):
+    """Views of one file that differ only in where they start, and the address that each is packed at."""
+
+    runs: Runs
+    #: Ascending.
+    starts: Sequence[int]
+    addresses: Sequence[int]
+
+    @property
+    def is_worth_listing(self) -> bool:
+        """Whether to list its runs, rather than read each view with its gaps."""
+        length = self.runs.length
+        return length >= _SHORT_RUN or len(self.starts) * self.runs.view.nbytes <= length * _RUNS_PER_GATHER
+
+
 class _BufferedRange(NamedTuple):
     """A range of a storage that is in this thread's buffer, from `position` on."""
 
@@ -122,28 +137,16 @@ class Reader:
                     _read_range(handle, start, memory[position : position + nbytes])
         self._count(sum([nbytes for _, _, nbytes in ranges]))
 
-    def read_alike(self, storage: Storage, starts: Sequence[int], runs: Runs, addresses: Sequence[int]) -> bool:
-        """`gather`, for views that may also be contiguous."""
-        if runs.outer_axes or self._method == "mapped":
-            return self.gather(storage, starts, runs, addresses)
-        with self._handles.of(storage) as handle:
-            for start, address in zip(starts, addresses, strict=True):
-                _read_range(handle, start, bytes_at(address, runs.length))
-        self._count(len(starts) * runs.length)
-        return True
-
-    def gather(self, storage: Storage, starts: Sequence[int], runs: Runs, addresses: Sequence[int]) -> bool:
-        """Pack cached views like `runs.view`, which begin at the ascending `starts`, at `addresses`. It may decline."""
-        span, nbytes = runs.view.span, len(starts) * runs.view.nbytes
-        if not self._can_gather or (runs.length < _SHORT_RUN and nbytes > runs.length * _RUNS_PER_GATHER):
+    def read_alike(self, storage: Storage, groups: Sequence[Alike]) -> bool:
+        """Pack cached views into memory, with one mapping for all. It may decline."""
+        if self._method != "mapped" and not any(group.runs.outer_axes for group in groups):
+            with self._handles.of(storage) as handle:
+                for runs, starts, addresses in groups:
+                    for start, address in zip(starts, addresses, strict=True):
+                        _read_range(handle, start, bytes_at(address, runs.length))
+        elif not (self._can_gather and self._gather_alike(storage, groups)):
             return False
-        with self._handles.of(storage) as file:
-            if not (isinstance(file, DiskFile) and file.is_cached(starts[-1], span)):
-                return False
-            with file.mapped(starts[0], starts[-1] + span - starts[0]) as mapped:
-                if not mapped.gather(starts, runs.steps(), runs.length, addresses):
-                    return False
-        self._count(nbytes)
+        self._count(sum([len(starts) * runs.view.nbytes for runs, starts, _ in groups]))
         return True
 
     @contextlib.contextmanager
@@ -241,6 +244,15 @@ class Reader:
             else:
                 self._can_gather = False
                 self._read_plainly(file, part, skip_gaps, _TILE)
+
+    def _gather_alike(self, storage: Storage, groups: Sequence[Alike]) -> bool:
+        first = min([starts[0] for _, starts, _ in groups])
+        last, span = max([(starts[-1], runs.view.span) for runs, starts, _ in groups], key=sum)
+        with self._handles.of(storage) as file:
+            if not (isinstance(file, DiskFile) and file.is_cached(last, span)):
+                return False
+            with file.mapped(first, last + span - first) as mapped:
+                return all(mapped.gather(starts, runs.steps(), runs.length, at) for runs, starts, at in groups)
 
     def _gather(self, mapped: MappedRange, copy: Copy, tile: int) -> bool:
         in_place = _takes_bytes(copy)

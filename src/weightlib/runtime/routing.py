@@ -118,8 +118,7 @@ class Router:
             elif self._needs_no_cpu(task):
                 computed.append(task)
         with collector_paused():
-            shipments = pipeline.pack(plain)
-        jobs = [_DeviceJob(partial(pipeline.ship, shipment), shipment.nbytes) for shipment in shipments]
+            jobs = [_DeviceJob(partial(pipeline.ship, shipment), shipment.nbytes) for shipment in pipeline.pack(plain)]
         jobs += [
             _DeviceJob(partial(waves.run, wave), sum(task.nbytes for task in wave)) for wave in waves.divide(computed)
         ]
