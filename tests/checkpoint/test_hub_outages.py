@@ -64,6 +64,14 @@ def test_a_lasting_rate_limit_is_named(hub, commit, waits):
         wl.load(REPO)
 
 
+@pytest.mark.parametrize("cached", [[], ["config.json"]])
+def test_a_mirror_that_lists_no_files_is_not_taken_for_a_missing_model(hub, commit, cached):
+    fetch(*cached)
+    hub.inject(faults.status(404), path="/tree/")
+    with refused("does not list the files", commit, "HF_ENDPOINT"):
+        wl.load(REPO)
+
+
 def test_a_cached_model_does_not_wait_for_a_rate_limit(hub, commit, model, tensors, waits):
     fetch(*(path.name for path in model.iterdir()))
     hub.inject(LIMITED)

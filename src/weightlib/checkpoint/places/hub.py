@@ -17,7 +17,7 @@ from weightlib.checkpoint.places.hub_cache import COMMIT, Listed, NotedHandle, R
 from weightlib.checkpoint.places.hub_file import OFFLINE, HubFile, explain_failure
 from weightlib.checkpoint.places.local import LocalFile, blob_checksum
 from weightlib.checkpoint.places.retry import describe, is_transient, with_retries
-from weightlib.errors import CheckpointError, ConfigError, WeightlibError, did_you_mean, printable
+from weightlib.errors import CheckpointError, ConfigError, did_you_mean, printable
 from weightlib.lazy.storage import Handle, Storage
 
 _log = logging.getLogger(__name__)
@@ -46,8 +46,6 @@ class HubFolder(Folder):
             validate_repo_id(repo)
             self.revision = self._pinned(revision) or self._resolve(str(revision))
             self._entries = self._list()
-        except WeightlibError:
-            raise
         except Exception as cause:
             raise explain_failure(cause, repo, str(revision), CheckpointError) from None
 
@@ -190,6 +188,12 @@ class HubFolder(Folder):
         items: list[dict[str, Any]] = []
         while url:
             reply = get_session().get(url, headers=build_hf_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            if reply.status_code == 404 and "X-Error-Code" not in reply.headers:
+                # The Hub itself says whether it is the repository or the revision that it lacks.
+                raise CheckpointError(
+                    f"the server does not list the files of {self.repo} at commit {self.revision} (HTTP 404), so it "
+                    "may be an incomplete mirror. Check the id and HF_ENDPOINT, or pass a local copy's folder"
+                )
             hf_raise_for_status(reply)
             items += reply.json()
             url = reply.links.get("next", {}).get("url")

@@ -32,8 +32,6 @@ class HubFile(RangedFile):
             return
         try:
             local = LocalFile(with_retries(self._download))
-        except WeightlibError:
-            raise
         except Exception as cause:
             raise self.explain(cause) from None
         if local.size != self.size:
@@ -95,6 +93,8 @@ class HubFile(RangedFile):
 def explain_failure(
     cause: BaseException, repo: str, revision: str, error: type[WeightlibError], file: str | None = None
 ) -> WeightlibError:
+    if isinstance(cause, WeightlibError):
+        return cause
     if isinstance(cause, errors.LocalEntryNotFoundError) and cause.__cause__:
         cause = cause.__cause__
     status, subject = status_of(cause), file or repo
