@@ -259,6 +259,7 @@ def test_old_gptq_files_have_zero_biases_no_index_and_a_side_config(tmp_path):
         ("awq-gemm-int4-small", None, "quant_config.json", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
         ("modelopt-nvfp4", None, "hf_quant_config.json", None),
         ("modelopt-fp8", {"quant_method": "modelopt"}, "hf_quant_config.json", None),
+        ("modelopt-fp8", {"quant_method": "ModelOpt"}, "hf_quant_config.json", None),
     ],
 )
 def test_settings_are_found_beside_the_config(name, stated, file, beside, tmp_path):

@@ -59,7 +59,7 @@ class ModelOpt(QuantWeight):
 
     @classmethod
     def complete_config(cls, stated: Mapping[str, Any] | None, checkpoint: Checkpoint) -> Mapping[str, Any] | None:
-        if stated and stated.get("quant_method", "modelopt") not in cls.methods:
+        if stated and str(stated.get("quant_method", "modelopt")).lower() not in cls.methods:
             return stated
         own = _flat(stated or {})
         is_stated = "quant_algo" in own or "quantization" in own
