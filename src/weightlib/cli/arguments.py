@@ -183,10 +183,10 @@ def _with_underscores(values: Mapping[Any, Any], path: str) -> dict[str, Any]:
 
 
 def _check_keys(values: Iterable[str], known: Iterable[str], where: str) -> None:
-    known, problems = sorted(known), Problems()
+    known, problems, place = sorted(known), Problems(), f"{where}: " if where else ""
     for key in values:
         if key not in known:
-            problems.add(ConfigError(f"{where}{': ' * bool(where)}unknown key {key!r}{did_you_mean(key, known)}"))
+            problems.add(ConfigError(f"{place}unknown key {key!r}{did_you_mean(key, known)}"))
     problems.raise_any()
 
 

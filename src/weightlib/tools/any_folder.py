@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from weightlib.checkpoint import Checkpoint, Folder, Presharded, Source, open_adapter_files, open_source
+from weightlib.checkpoint import Checkpoint, Folder, Presharded, Source, StoredTensor, open_adapter_files, open_source
 from weightlib.checkpoint.discovery import IsAdapter
 from weightlib.checkpoint.places.local import LocalFile
 
@@ -24,6 +24,11 @@ def open_any(source: Source, revision: str | None) -> Opened:
     if isinstance(opened, Presharded):
         return Opened("pre-sharded", None, opened.folder)
     return Opened("model", opened, opened.folder)
+
+
+def stored_pieces(checkpoint: Checkpoint) -> list[StoredTensor]:
+    """Every tensor, or for one that several files hold, each file's piece."""
+    return [piece for name, first in checkpoint.tensors.items() for piece in checkpoint.pieces.get(name, [first])]
 
 
 def read_in_place(source: Source, checkpoint: Checkpoint) -> None:

@@ -64,11 +64,11 @@ def _ranks(config: LoadConfig) -> list[dict[str, int]]:
     """Within a stage, the experts are placed on the same devices that the TP ranks are on."""
     given = {name: getattr(config, name) for name in config.model_fields_set if name.endswith("_rank")}
     found: dict[tuple[int, ...], dict[str, int]] = {}
-    cut = mesh_of(config).parts["moe_tp"].size if config.ep_size > 1 else 1
+    per_expert = mesh_of(config).parts["moe_tp"].size if config.ep_size > 1 else 1
     for stage in range(config.pp_size):
-        for device in range(math.lcm(config.tp_size * config.hidden_tp_size, config.ep_size * cut)):
+        for device in range(math.lcm(config.tp_size * config.hidden_tp_size, config.ep_size * per_expert)):
             hidden, tp = divmod(device % (config.tp_size * config.hidden_tp_size), config.tp_size)
-            numbers = {"pp": stage, "tp": tp, "hidden_tp": hidden, "ep": device // cut % config.ep_size}
+            numbers = {"pp": stage, "tp": tp, "hidden_tp": hidden, "ep": device // per_expert % config.ep_size}
             ranks = {
                 f"{kind}_rank": given.get(f"{kind}_rank", number)
                 for kind, number in numbers.items()

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from weightlib.checkpoint import Checkpoint, Source, StoredTensor
+from weightlib.checkpoint import Source, StoredTensor
 from weightlib.errors import WeightlibError, at_resource_limits
 from weightlib.options import NO_FAMILY, LoadConfig
 from weightlib.planner.model import bind_model
 from weightlib.planner.planner import Planner
 from weightlib.planner.presharded import plan_presharded, read_manifest, written_mesh
 from weightlib.planner.resolving import plan_of, resolve_whole
-from weightlib.tools.any_folder import open_any, read_in_place
+from weightlib.tools.any_folder import open_any, read_in_place, stored_pieces
 from weightlib.weights.contents import Packed
 from weightlib.weights.family import find_family
 from weightlib.weights.names import module_of
@@ -77,7 +77,7 @@ def inspect(
     else:
         read_in_place(source, checkpoint)
         files = {name: file.size for name, file in zip(checkpoint.filenames, checkpoint.files, strict=True)}
-    stored = _stored(checkpoint)
+    stored = stored_pieces(checkpoint)
     parameters = None if kind == "pre-sharded" else sum(math.prod(tensor.shape) for tensor in stored)
     config, found = checkpoint.config, None
     try:
@@ -88,22 +88,22 @@ def inspect(
         elif kind == "model":
             planner = bind_model(resolve_whole(checkpoint, load), load)
             planner.plan()
-            parameters, quant = _logical(planner, _stored(planner.checkpoint))
+            parameters, quant = _count_unpacked(planner, stored_pieces(planner.checkpoint))
     except WeightlibError as error:
         problems = error.problems
         parameters = None if config and config.quantization_config else parameters
 
     elements, nbytes = Counter[str](), Counter[str]()
     for tensor in stored:
-        elements[_plain(tensor.dtype)] += math.prod(tensor.shape)
-        nbytes[_plain(tensor.dtype)] += tensor.nbytes
+        elements[_dtype_name(tensor.dtype)] += math.prod(tensor.shape)
+        nbytes[_dtype_name(tensor.dtype)] += tensor.nbytes
     normalized = config.model_dump(exclude={"raw"}, exclude_none=True) if config else {}
     return Inspection(
         checkpoint.name,
         checkpoint.revision,
         kind,
         found.__name__ if found else None,
-        {key: _plain(value) if key == "dtype" else value for key, value in normalized.items()},
+        {key: _dtype_name(value) if key == "dtype" else value for key, value in normalized.items()},
         dict(quant),
         parameters,
         nbytes.total(),
@@ -125,12 +125,8 @@ def _folded(tensors: Iterable[StoredTensor]) -> tuple[TensorRow, ...]:
         numbers = zip(*(_NUMBER.findall(tensor.name) for tensor in alike), strict=True)
         spans = [_spans(sorted(set(map(int, column)))) for column in numbers]
         name = "".join(word + span for word, span in zip(words, [*spans, ""], strict=True))
-        rows.append((words, TensorRow(name, _plain(dtype), shape, len(alike), len(alike) * alike[0].nbytes)))
+        rows.append((words, TensorRow(name, _dtype_name(dtype), shape, len(alike), len(alike) * alike[0].nbytes)))
     return tuple(row for _, row in sorted(rows, key=lambda pair: (pair[0], pair[1].name)))
-
-
-def _stored(checkpoint: Checkpoint) -> list[StoredTensor]:
-    return [piece for name, first in checkpoint.tensors.items() for piece in checkpoint.pieces.get(name, [first])]
 
 
 def _spans(numbers: Sequence[int]) -> str:
@@ -144,7 +140,7 @@ def _spans(numbers: Sequence[int]) -> str:
     return text if len(numbers) == 1 else f"{{{text}}}"
 
 
-def _logical(planner: Planner, stored: Sequence[StoredTensor]) -> tuple[int, Counter[str]]:
+def _count_unpacked(planner: Planner, stored: Sequence[StoredTensor]) -> tuple[int, Counter[str]]:
     """The parameter count with each packed module's tensors replaced by its weight, and the formats."""
     formats = Counter[str]()
     components: set[str] = set()
@@ -165,5 +161,5 @@ def _logical(planner: Planner, stored: Sequence[StoredTensor]) -> tuple[int, Cou
     return count + sum(math.prod(t.shape) for t in stored if not (modules and is_packed(t.name))), formats
 
 
-def _plain(dtype: object) -> str:
+def _dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")

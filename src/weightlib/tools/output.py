@@ -115,8 +115,8 @@ class OutputFolder:
         receipts = {filename: self._receipt(filename) for filename in self._filenames}
         files = {filename: record for filename, record in receipts.items() if record is not None}
         with writing(self.path / name):
-            is_whole = len(files) == len(receipts) and all(self._is_current(*file, True) for file in files.items())
-            if is_whole and not self._is_finished():
+            are_current = (self._is_current(*file, trust_other_hosts=True) for file in files.items())
+            if len(files) == len(receipts) and all(are_current) and not self._is_finished():
                 contents = manifest(files) if manifest else Manifest(job=self._job, files=files)
                 try:
                     with replacing(self.path / name, self._work) as file:
@@ -134,8 +134,8 @@ class OutputFolder:
     def _is_finished(self) -> bool:
         return any((self.path / name).exists() for name in (SHARDS, CHECKSUMS))
 
-    def _is_current(self, filename: str, record: FileRecord, is_anothers: bool = False) -> bool:
-        return self._inputs is None or self._inputs.would_give(filename, record, is_anothers)
+    def _is_current(self, filename: str, record: FileRecord, trust_other_hosts: bool = False) -> bool:
+        return self._inputs is None or self._inputs.would_give(filename, record, trust_other_hosts)
 
     def _check_current(self, manifest: Manifest, own: Collection[str]) -> None:
         if self._inputs is None:

@@ -96,7 +96,7 @@ class ArchiveScan:
 
 
 @dataclass
-class Values(_Scan):
+class _SlabScan(_Scan):
     """What one slab of a tensor holds."""
 
     nans: int = 0
@@ -127,7 +127,7 @@ class TensorScan:
 
     def __init__(self, tensor: StoredTensor) -> None:
         self.tensor = tensor
-        self.tasks = [Values(slab) for slab in slabs(Lazy.stored(tensor), _SLAB_BYTES)]
+        self.tasks = [_SlabScan(slab) for slab in slabs(Lazy.stored(tensor), _SLAB_BYTES)]
 
     def faults(self, max_abs: float | None, zero_tails: bool) -> Iterator[str]:
         count = math.prod(self.tensor.shape)

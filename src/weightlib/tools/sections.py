@@ -29,7 +29,7 @@ class Sections:
     def __init__(self, planner: Planner, has_callables: bool) -> None:
         """A callable may look at any rank, so nothing can be shared."""
         self._sizes = {kind: part.size for kind, part in mesh_of(planner.options).parts.items()}
-        self._own = _cut_on_their_own(planner.options)
+        self._own = _independent_kinds(planner.options)
         by_module: dict[str, set[str]] = defaultdict(set)
         for bound in planner.bound:
             kinds = _kinds(bound)
@@ -64,7 +64,7 @@ class Sections:
         return files
 
 
-def _cut_on_their_own(options: LoadConfig) -> set[str]:
+def _independent_kinds(options: LoadConfig) -> set[str]:
     """The kinds whose ranks are not simply the TP rank."""
     parts = mesh_of(options).parts
     own = {kind for kind in ("ffn_tp", "moe_tp") if parts[kind].size != options.tp_size}

@@ -18,7 +18,7 @@ from weightlib.planner.manifest import FileRecord, Manifest
 from weightlib.planner.presharded import read_manifest
 from weightlib.planner.resolving import plan_of, resolve
 from weightlib.runtime.executor import Executor
-from weightlib.tools.any_folder import Opened, open_any
+from weightlib.tools.any_folder import Opened, open_any, stored_pieces
 from weightlib.tools.files import replacing, writing
 from weightlib.tools.scans import ArchiveScan, Checksum, TensorScan
 from weightlib.weights.names import any_of
@@ -110,7 +110,8 @@ def verify(
             for fault in archive.faults():
                 problems.add(CheckpointError(f"{archive.file.name} {fault}. {_REMEDY}"))
         for filename, found in sums.items():
-            compared += [filename] * bool(expected[filename])
+            if expected[filename]:
+                compared.append(filename)
             _compare(files[filename], found.digest.hexdigest(), expected[filename], problems)
         for scan in scans:
             place = f" in {scan.tensor.storage.name}" if isinstance(scan.tensor.storage, Storage) else ""
@@ -160,9 +161,8 @@ def _on_record(folder: Folder | None, records: Mapping[str, FileRecord], filenam
 
 
 def _tensors(opened: Opened, files: Mapping[str, Storage], problems: Problems) -> Iterator[StoredTensor]:
-    if (checkpoint := opened.checkpoint) is not None:
-        for name, tensor in checkpoint.tensors.items():
-            yield from checkpoint.pieces.get(name, [tensor])
+    if opened.checkpoint is not None:
+        yield from stored_pieces(opened.checkpoint)
     elif opened.kind == "pre-sharded":
         for filename, file in files.items():
             if filename.endswith(".safetensors"):
