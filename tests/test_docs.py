@@ -12,7 +12,7 @@ from tests.lora.adapters import train
 from tests.support import tiny
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = sorted((ROOT / "tests" / "data").glob("release-*/*.md"))
 # A block that cannot run here is opened with ```python title="not run".
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)

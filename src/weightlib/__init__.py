@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from weightlib.collector import collector_paused
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Where torch is not imported yet, the rest waits for its first use, so that `weightlib --help` is quick.
 if TYPE_CHECKING or "torch" in sys.modules:
