@@ -15,7 +15,8 @@ _INTRODUCTION = """\
 # Supported models
 
 `make test-models` writes this page. It builds a tiny random model of each causal-LM and image-text-to-text type in
-transformers {version}, and runs the checks below on it. [Layouts and families](families.md) gives the tensors' names.
+transformers {version}, and runs the checks below on it. No released weights are read here:
+[Layouts and families](families.md#what-the-names-were-checked-against) says what else the names were checked against.
 
 {counts}
 
@@ -35,12 +36,12 @@ A norm that `share.reductions` names is given the other rank's inputs unscramble
 
 A name such as `bert:PreTraining` is a type with one task's head. Those rows are not in the counts.
 
-No tiny model is built of {not_built}.
+No tiny model can be built of these types, so they are untested and not in the counts: {not_built}.
 
 | `model_type` | vLLM serves it | Whole | Sharded | `load_into` | LoRA |
 |---|---|---|---|---|---|
 """
-_COUNTS = re.compile(r"Of \d+ model types in transformers, .*?\.$", re.DOTALL | re.MULTILINE)
+_COUNTS = re.compile(r"^Of \d+ causal .*? can adapt\.$", re.DOTALL | re.MULTILINE)
 
 
 def counts(rows):
@@ -51,9 +52,10 @@ def counts(rows):
 
     adaptable = sum(rows[name]["lora"] != NO_REFERENCE for name in TYPES)
     return (
-        f"Of {len(TYPES)} model types in transformers, weightlib shards {passing('cut')}, among them "
-        f"{passing('cut', IN_VLLM)} of the {len(IN_VLLM)} that vLLM serves;\nit fills a module for "
-        f"{passing('load_into')}, and merges a LoRA for {passing('lora')} of the {adaptable} that PEFT can adapt."
+        f"Of {len(TYPES)} causal and image-to-text model types in transformers, {passing('whole')} load whole and "
+        f"{passing('cut')} can be sharded, among them\n{passing('cut', IN_VLLM)} of the {len(IN_VLLM)} that vLLM "
+        f"serves. `load_into` fills a module for {passing('load_into')}, and a LoRA merges for {passing('lora')} of\n"
+        f"the {adaptable} that PEFT can adapt."
     )
 
 
