@@ -93,7 +93,7 @@ class Shard(Command):
 
 
 class Synth(Command):
-    """Write a random checkpoint of any declared family."""
+    """Write a random checkpoint of a declared family."""
 
     arguments: ClassVar[dict[str, str]] = {"out": _OUT}
 

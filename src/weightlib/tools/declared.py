@@ -52,7 +52,10 @@ def _stored(declaration: Declaration, layer: int | None, seen: set[str]) -> Iter
         shape = tuple(size for size in sizes if size is not None)
         stacked = bool(axes and isinstance(axes[0], Experts))
         if axes is None or len(shape) < len(sizes) or (EXPERT in name and not stacked):
-            raise DeclarationError(f"the declaration of {name} leaves its shape open: give every size in split")
+            raise DeclarationError(
+                f"the declaration of {name} leaves its shape open, so a config is not enough to write it. "
+                "Make this model with transformers; or, in a family of your own, give every size in split"
+            )
         fans = (shape[-1], shape[-2]) if len(shape) - stacked == 2 else None
         if info.transposed:
             shape = (*shape[:-2], shape[-1], shape[-2])

@@ -1,4 +1,4 @@
-"""Random checkpoints of any declared family, for tests and benchmarks."""
+"""Random checkpoints of the declared families, for tests and benchmarks."""
 
 import hashlib
 import math
