@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import weightlib as wl
+from tests.lora import adapters
 from tests.models.pieces import build
 from tests.models.stored import in_memory, read
 from tests.support.tiny import assert_same, llama_config, llama_tensors
@@ -122,6 +123,17 @@ def test_a_speculative_layer(tmp_path, name):
 
     experts = assert_drafts(tensors, config, draft, expected, ep_size=2, ep_rank=1).share.experts
     assert experts.get(4) == experts.get(like)
+
+
+def test_unmerged_factors_follow_the_placement_of_a_speculative_layers_experts(tmp_path):
+    tensors, config = saved_as_released(tmp_path, "glm4_moe_lite")
+    tensors |= prefixed("model.layers.4.", stored_layer(tensors, 3) | own_tensors(joins())[0])
+    module = "model.layers.4.mlp.experts.0.down_proj"
+    adapter = adapters.in_memory(adapters.pair(module, tensors[f"{module}.weight"].shape))
+    experts = list(range(config["n_routed_experts"]))
+    placement = {4: [experts[len(experts) // 2 :], experts[: len(experts) // 2]]}
+    options = {"draft": True, "layout": "fused", "ep_size": 2, "ep_rank": 1, "expert_placement": placement}
+    adapters.assert_factors_add_up(in_memory(tensors, config | {"num_nextn_predict_layers": 1}), adapter, **options)
 
 
 def test_nemotrons_speculative_module_is_two_layers(tmp_path):

@@ -60,6 +60,10 @@ class CallableWeight(NamedTuple):
         return self.leaf.declaration
 
     @property
+    def text_layer(self) -> int | None:
+        return Bound(self.name, self.declaration, self.layer, (), self.stack).text_layer
+
+    @property
     def names(self) -> list[str]:
         """As declared. Only `run` can tell what its outputs are called."""
         return [self.name]

@@ -30,7 +30,6 @@ from weightlib.planner.outputs import Output
 from weightlib.planner.planner import Planner
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.splits import Mesh
-from weightlib.weights.family import TEXT
 
 
 class UnmergedPlan:
@@ -62,7 +61,7 @@ class UnmergedPlan:
 
     def _add(self, weight: Bound | CallableWeight, planner: Planner) -> None:
         adapter, declaration, options = self._adapter, weight.declaration, self._options
-        mesh = planner.mesh(weight.layer if weight.stack == TEXT else None)
+        mesh = planner.mesh(weight.text_layer)
         if isinstance(weight, CallableWeight):
             weight = weight._replace(mesh=mesh)
         bound = weight if isinstance(weight, Bound) else as_bound(weight, adapter)
@@ -96,10 +95,10 @@ class UnmergedPlan:
         is_fused, is_patchy = options.layout != "checkpoint", any(0 < fraction < 1 for fraction in fractions)
         replaced = [part for part, fraction in zip(parts, fractions, strict=True) if fraction]
         if is_patchy or (is_fused and not all(fractions)):
-            remedy = "Merge the adapter with lora=" + ", or pass layout='checkpoint'" * (not is_patchy)
+            or_apart = "" if is_patchy else ", or pass layout='checkpoint'"
             raise AdapterError(
                 f"{self._adapter.name} replaces only a part of {bound.name}, in {replaced[0].stored.label()}, "
-                f"so it cannot be returned without the base. {remedy}"
+                f"so it cannot be returned without the base. Merge the adapter with lora={or_apart}"
             )
         if isinstance(weight, CallableWeight):
             self._callables.append(weight)
