@@ -1,5 +1,6 @@
 """Every public name is kept for good. To add one, run `python -m tests.test_public_surface` and review the diff."""
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -25,7 +26,9 @@ MODULES = ["weightlib"] + [
 RESULTS = {"Checkpoint", "FillReport", "LoadStats", "LoraFactors", "LoraShare", "PackedModule", "Plan", "Share"}
 RESULTS |= {"Inspection", "Published", "Sharded", "Synthesized", "TensorRow", "TraceReport", "Verified", "Weights"}
 RESULTS |= {"AdapterConfig", "Container", "Mesh", "OpenAdapter", "Selection", "StoredModule", "StoredTensor"}
-RESULTS |= {"BlockUpdate", "Lazy", "StagedUpdate"}
+RESULTS |= {"BlockUpdate", "Lazy", "Quantizer", "StagedUpdate"}
+#: The members that are public though they begin with an underscore.
+HOOKS = {"WeightModule": ["_postprocess"], "AtomicWeight": ["_get_split_func"], "StagedUpdate": ["__enter__"]}
 #: A `LoraWeight` is handed these, and need not import them.
 HANDED = {
     "LoraWeight.merge.update": BlockUpdate,
@@ -90,13 +93,31 @@ def members(kind):
         found["__init__"] = signature(kind)
     public, private = marked(kind, "Public"), marked(kind, "Private")
     assert {*public, *private} <= found.keys(), kind
+    # Overriding a private method does not publish it.
+    private += [name for base in kind.__mro__[1:] for name in marked(base, "Private")]
     names = public or [name for name in found if not name.startswith("_") and name not in private]
+    names += HOOKS.get(kind.__name__, [])
     constructor = ["__init__"] if "__init__" in found and kind.__name__ not in RESULTS else []
     return [name + found[name] for name in (*constructor, *names)]
 
 
+def vllm_trainer_info():
+    """Read from its source, since its base class is vLLM's."""
+    name, source = "WeightlibTrainerInitInfo", ROOT / "src/weightlib/integrations/vllm/transfer_trainer.py"
+    (kind,) = (node for node in ast.parse(source.read_text()).body if getattr(node, "name", None) == name)
+    fields = [node for node in kind.body if isinstance(node, ast.AnnAssign)]
+    parameters = [
+        "*" if field.target.id == "_" else field.target.id + (f"={ast.unparse(field.value)}" if field.value else "")
+        for field in fields
+        if not ast.unparse(field.annotation).startswith("ClassVar")
+    ]
+    yield f"class weightlib.integrations.vllm.{name}({', '.join(map(ast.unparse, kind.bases))})"
+    yield f"weightlib.integrations.vllm.{name}.__init__(self, {', '.join(parameters)})"
+
+
 def surface():
     lines = [line for name, value in public_names() for line in describe(name, value)]
+    lines += vllm_trainer_info()
     return lines + [f"{name}.{member}" for name, kind in HANDED.items() for member in sorted(members(kind))]
 
 

@@ -31,10 +31,11 @@ class WeightlibError(Exception):
     def __str__(self) -> str:
         if len(self.problems) == 1:
             return printable(self.problems[0])
-        lines = [f"{'At least ' * (len(self.problems) >= MOST_PROBLEMS)}{len(self.problems)} problems:"]
+        count = len(self.problems)
+        lines = [f"At least {count} problems:" if count >= MOST_PROBLEMS else f"{count} problems:"]
         lines += [f"  - {printable(problem)}" for problem in self.problems[:_LISTED_PROBLEMS]]
-        if len(self.problems) > _LISTED_PROBLEMS:
-            lines.append(f"  ... and {len(self.problems) - _LISTED_PROBLEMS} more (see the error's .problems)")
+        if count > _LISTED_PROBLEMS:
+            lines.append(f"  ... and {count - _LISTED_PROBLEMS} more (see the error's .problems)")
         return "\n".join(lines)
 
 

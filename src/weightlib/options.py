@@ -122,15 +122,15 @@ class LoadConfig(BaseModel):
     )
     dp_size: _Size = Field(1, description="Data-parallel replicas, which hold the same weights")
     dp_rank: _Rank = Field(0, description="This replica")
-    ffn_tp_size: _Size | None = Field(None, description="The dense FFN's own cut; default: tp_size")
+    ffn_tp_size: _Size | None = Field(None, description="Ranks that shard a dense FFN; default: tp_size")
     ffn_tp_rank: _Rank | None = Field(None, description="Default: tp_rank modulo ffn_tp_size")
     moe_tp_size: _Size | None = Field(
-        None, description="The cut inside each expert; default: tp_size, or 1 when ep_size > 1"
+        None, description="Ranks that shard each expert; default: tp_size, or 1 when ep_size > 1"
     )
     moe_tp_rank: _Rank | None = Field(None, description="Default: tp_rank modulo moe_tp_size")
-    hidden_tp_size: _Size = Field(1, description="The cut of the hidden dimension, for 2D tensor parallelism")
+    hidden_tp_size: _Size = Field(1, description="Ranks that shard the hidden dimension, in 2D tensor parallelism")
     hidden_tp_rank: _Rank = Field(0, description="This rank along the hidden dimension")
-    split_vocab: bool = Field(True, description="Cut the embedding and the head; otherwise they stay whole")
+    split_vocab: bool = Field(True, description="Shard the embedding and the head; otherwise they stay whole")
     bias_on_rank0: bool = Field(False, description="Give zeros for a row-parallel bias on all ranks but the first")
     vision: bool = Field(True, description="Load a multimodal model's vision tower, whole, on the first stage")
     draft: bool = Field(False, description="Also load the speculative (MTP) layers, on the last stage")
@@ -227,16 +227,18 @@ def whole_model_options(config: LoadConfig) -> LoadConfig:
 
 
 def shards_anything(config: LoadConfig) -> bool:
-    cut = any(part.size > 1 for kind, part in config._parts().items() if kind != "dp")
-    return cut or config.expert_placement is not None
+    return bool(_sharding_sizes(config)) or config.expert_placement is not None
 
 
 def value_changing_options(config: LoadConfig) -> list[str]:
     """The options that are set and make the result differ from the stored tensors."""
-    cuts = [f"{kind}_size" for kind, part in config._parts().items() if kind != "dp" and part.size > 1]
     others = ("expert_placement", "layout", "dtype", "dequantize", "quantize", "pad", "vision", "mmap")
     changed = [name for name in others if getattr(config, name) != LoadConfig.model_fields[name].default]
-    return cuts + changed + (["lora"] if config.lora is not None else [])
+    return _sharding_sizes(config) + changed + (["lora"] if config.lora is not None else [])
+
+
+def _sharding_sizes(config: LoadConfig) -> list[str]:
+    return [f"{kind}_size" for kind, part in config._parts().items() if kind != "dp" and part.size > 1]
 
 
 def _describe(error: Mapping[str, Any]) -> tuple[str, ...]:

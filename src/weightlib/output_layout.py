@@ -37,7 +37,8 @@ def find_layout(name: str) -> type[OutputLayout]:
     if matches := [kind for kind in kinds if name in vars(kind).get("layouts", ())]:
         return most_specific(matches, f"the layout {name!r}")
     added = sorted({layout for kind in kinds for layout in kind.layouts})
+    listed = f": {', '.join(added)}" if added else ""
     raise ConfigError(
         f"layout={name!r} is unknown{did_you_mean(name, [*BUILT_IN_LAYOUTS, *added])}. Pass 'checkpoint' or 'fused', "
-        f"or a layout that a subclass of OutputLayout adds{': ' * bool(added)}{', '.join(added)}"
+        f"or a layout that a subclass of OutputLayout adds{listed}"
     )

@@ -82,9 +82,9 @@ def options_from_env(options: dict[str, Any], given: "LoadConfig") -> dict[str, 
     if given.ffn_tp_size:
         found["ffn_tp_rank"] = _place(in_stage, sizes, "ffn_tp_size", given.ffn_tp_size)
     if given.ep_size > 1 or given.moe_tp_size:
-        cut = given.moe_tp_size or 1
-        place = _place(in_stage, sizes, "ep_size x moe_tp_size", given.ep_size * cut)
-        found["ep_rank"], found["moe_tp_rank"] = divmod(place, cut)
+        moe_tp_size = given.moe_tp_size or 1
+        place = _place(in_stage, sizes, "ep_size x moe_tp_size", given.ep_size * moe_tp_size)
+        found["ep_rank"], found["moe_tp_rank"] = divmod(place, moe_tp_size)
     if "device" not in options and torch.cuda.is_available():
         # Some launchers show each process only its own GPU.
         found["device"] = torch.device("cuda", _variable("LOCAL_RANK") if torch.cuda.device_count() > 1 else 0)

@@ -123,8 +123,8 @@ def _check_shares(planner: Planner, plan: RankPlan) -> int:
     weights = [one for bound in kept for one in arranged(bound, options.layout)]
     for bound in weights:
         mesh = planner.mesh(bound.text_layer)
-        cuts = [_cut_whole(experts, mesh, options) for experts in bound.parts]
-        expected = torch.cat(cuts, bound.first.row_axis)
+        parts = [_share_of_whole(experts, mesh, options) for experts in bound.parts]
+        expected = torch.cat(parts, bound.first.row_axis)
         found = loaded[bound.name].float() if bound.name.endswith(".bias") else loaded.dequantize(module_of(bound.name))
         tolerance = _MERGE_TOLERANCE if options.lora is not None else 0
         place = ", ".join(f"{kind} rank {part.rank}" for kind, part in mesh.parts.items() if part.size > 1)
@@ -139,7 +139,7 @@ def _check_shares(planner: Planner, plan: RankPlan) -> int:
     return len(weights)
 
 
-def _cut_whole(experts: Sequence[BoundModule], mesh: Mesh, options: LoadConfig) -> torch.Tensor:
+def _share_of_whole(experts: Sequence[BoundModule], mesh: Mesh, options: LoadConfig) -> torch.Tensor:
     """Computes all of a module, and only then takes the share, with torch's own indexing."""
     wholes = [_whole(module, options) for module in experts]
     whole = torch.cat(torch.atleast_1d(wholes))
@@ -158,4 +158,5 @@ def _whole(module: BoundModule, options: LoadConfig) -> torch.Tensor:
 
 
 def _some(indices: Sequence[int]) -> str:
-    return ", ".join(map(str, indices[:5])) + f" and {len(indices) - 5:,} more" * (len(indices) > 5)
+    more = f" and {len(indices) - 5:,} more" if len(indices) > 5 else ""
+    return ", ".join(map(str, indices[:5])) + more

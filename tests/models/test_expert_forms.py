@@ -10,6 +10,7 @@ import weightlib as wl
 from tests.lora import adapters
 from tests.models.stored import assert_same_fused, in_memory, read
 from tests.support.tiny import assert_same, save
+from tests.sync.ranks import Sync
 
 EXPERTS = "model.layers.0.mlp.experts"
 
@@ -153,6 +154,15 @@ def test_gpt_oss_is_reloaded_from_any_other_form(tmp_path, loaded, given, layout
             source = save(tmp_path / way, {name: tensor.clone() for name, tensor in source.items()}, config)
         weights.reload(source, partial=way == "partial")
         assert_same(weights, wl.load(in_memory(in_form(new, loaded), config), **options))
+
+
+@pytest.mark.parametrize(("loaded", "given"), [("stacks", "apart"), ("apart", "stacks")])
+def test_gpt_oss_is_synced_from_another_form(loaded, given):
+    (_, first, config), new = gpt_oss(0), gpt_oss(1)[1]
+    live = [wl.load(in_memory(in_form(first, loaded), config), tp_size=2, tp_rank=n) for n in range(2)]
+    Sync([in_form(new, given)], 2).send(lambda receiver, n: live[n].reload(receiver))
+    for weights in live:
+        assert_same(weights, wl.load(in_memory(in_form(new, loaded), config), weights.config))
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

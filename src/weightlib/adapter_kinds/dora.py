@@ -15,7 +15,7 @@ _MAGNITUDE = "lora_magnitude_vector"
 class Dora(LoraWeight):
     peft_types = ("LORA",)
     options = ("use_dora",)
-    tensors = (_MAGNITUDE,)
+    tensor_names = (_MAGNITUDE,)
 
     def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         lengths = update.operand(_MAGNITUDE, OUT)

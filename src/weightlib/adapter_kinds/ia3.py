@@ -14,9 +14,9 @@ _FACTORS = "ia3_l"
 
 class Ia3(LoraWeight):
     peft_types = ("IA3",)
-    other_options = ("feedforward_modules", "init_ia3_weights")
-    has_pair = False
-    tensors = (_FACTORS,)
+    accepted_options = ("feedforward_modules", "init_ia3_weights")
+    has_a_and_b = False
+    tensor_names = (_FACTORS,)
 
     def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         factors = update.operand(_FACTORS, *((1, IN) if _scales_inputs(update) else (OUT, 1)))

@@ -15,13 +15,13 @@ _OPTIONS = ("alpha", "rank_dropout", "rank_dropout_scale", "module_dropout", "us
 
 class LoHa(LoraWeight):
     peft_types = ("LOHA",)
-    other_options = _OPTIONS
-    has_pair = False
-    tensors = ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b")
+    accepted_options = _OPTIONS
+    has_a_and_b = False
+    tensor_names = ("hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b")
 
     def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         axes = [(OUT, update.rank), (update.rank, IN)] * 2
-        factors = [update.operand(name, *own) for name, own in zip(self.tensors, axes, strict=True)]
+        factors = [update.operand(name, *own) for name, own in zip(self.tensor_names, axes, strict=True)]
         if not self.quant.weight:
             return values
         add = partial(_add_hadamard, self.quant.weight * update.scale)
@@ -31,9 +31,9 @@ class LoHa(LoraWeight):
 class LoKr(LoraWeight):
     peft_types = ("LOKR",)
     # The tensors show how a module was decomposed.
-    other_options = (*_OPTIONS, "decompose_both", "decompose_factor")
-    has_pair = False
-    tensors = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b")
+    accepted_options = (*_OPTIONS, "decompose_both", "decompose_factor")
+    has_a_and_b = False
+    tensor_names = ("lokr_w1", "lokr_w1_a", "lokr_w1_b", "lokr_w2", "lokr_w2_a", "lokr_w2_b")
 
     def merge(self, update: BlockUpdate, values: Lazy, original: Lazy) -> Lazy:
         (rows, columns), (outputs, inputs) = _outer_shape(update), update.shape

@@ -30,7 +30,7 @@ class Base:
         kinds = {type(tensor.storage) for tensor in tensors.values()}
         is_in_files = all(issubclass(kind, Storage) for kind in kinds)
         #: Whether its plan serves any source with the same headers: no data went into it, and none is kept alive.
-        self.stands_for_others = not (plan.read_early or Pieces in kinds or (hold and not is_in_files))
+        self.has_reusable_plan = not (plan.read_early or Pieces in kinds or (hold and not is_in_files))
         if plan.read_early or not is_in_files:
             tensors = {name: self._header(stored, plan, originals, hold) for name, stored in tensors.items()}
         #: What partial updates are planned on. It needs no side file, since those may have changed or gone.
@@ -72,7 +72,7 @@ class Base:
         kept = remembered(stored, originals.get(name), hold=hold)
         if isinstance(kept.storage, Lazy):
             self.replaced[name] = kept
-            return gone(stored)
+            return without_data(stored)
         return kept
 
 
@@ -83,7 +83,7 @@ def remembered(stored: StoredTensor, original: torch.Tensor | None = None, *, ho
         tensor = data if hold and original is None else original
         return stored._replace(storage=BorrowedTensor(stored.name, tensor, hold=hold))
     if isinstance(data, Lazy) and not all(isinstance(tensor.storage, Storage) for tensor in sources(data)):
-        return gone(stored)
+        return without_data(stored)
     return stored
 
 
@@ -96,11 +96,11 @@ def originals_of(source: object, prefix: str = "") -> dict[str, torch.Tensor]:
     return {clean_name(clean_name(name).removeprefix(prefix)): tensor for name, tensor in tensors}
 
 
-def gone(stored: StoredTensor) -> StoredTensor:
+def without_data(stored: StoredTensor) -> StoredTensor:
     return StoredTensor(stored.name, stored.dtype, stored.shape, BorrowedTensor(stored.name))
 
 
-def pinned(adapters: Sequence[OpenAdapter]) -> list[Adapter] | None:
+def pinned_adapters(adapters: Sequence[OpenAdapter]) -> list[Adapter] | None:
     """The adapters as they are now, so that a later reload cannot take a newer version of one."""
     kept = []
     for adapter in adapters:

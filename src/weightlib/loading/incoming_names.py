@@ -97,7 +97,7 @@ class IncomingNames:
         """As in a first load: what precedes the model's root in every name, unless the base has such a module."""
         spellings, roots = self._spellings, tuple(filter(None, self._spellings.roots))
         for name in (name for name in given if not spellings.knows(name) and not self._is_spare(name)):
-            for outer in _prefixes(name):
+            for outer in prefixes_of(name):
                 inner = clean_name(name.removeprefix(outer))
                 if inner.startswith(roots) and spellings.knows(inner) and all(n.startswith(outer) for n in given):
                     is_own_module = outer not in roots and any(own.startswith(outer) for own in self._base)
@@ -125,7 +125,7 @@ class IncomingNames:
             raise self._unknown(tensor.name)
 
     def _unknown(self, name: str) -> CheckpointError:
-        prefix = next((outer for outer in _prefixes(name) if name.removeprefix(outer) in self._base.tensors), None)
+        prefix = next((outer for outer in prefixes_of(name) if name.removeprefix(outer) in self._base.tensors), None)
         hint = f" (it is one without the prefix {prefix!r})" if prefix else did_you_mean(name, self._base.tensors)
         return CheckpointError(
             f"{name} is not a tensor of the loaded model{hint}: use the names of its checkpoint, or list it in ignore="
@@ -155,7 +155,7 @@ class IncomingNames:
         return False
 
 
-def _prefixes(name: str) -> Iterator[str]:
+def prefixes_of(name: str) -> Iterator[str]:
     return (name[: n + 1] for n, character in enumerate(name) if character == ".")
 
 

@@ -64,8 +64,8 @@ class ModuleFill:
         self._live, self._plan = live, plan
         if lazy := next((name for name, slot in live.slots.items() if nn.parameter.is_lazy(slot.tensor)), None):
             raise ConfigError(f"{lazy} is a lazy parameter with no shape yet: run the module once first")
-        self._alone = lone_executor(plan.config)
-        outputs = {output.name: output for output in plan.each_output(self._alone)}
+        self._lone_executor = lone_executor(plan.config)
+        outputs = {output.name: output for output in plan.each_output(self._lone_executor)}
         model = model_in(live.module)
         self._matched, self._unused = Matcher(live.module, live.slots, rename, plan, model).match(outputs)
         self._in_float32 = set() if model is None else self._float32_slots(model)
@@ -87,7 +87,7 @@ class ModuleFill:
         self._install()
         self._warn_of_float32()
         kept = sum(target.nbytes for targets in self._targets.values() for target in targets.values())
-        bytes_read = executor.bytes_read + self._alone.bytes_read
+        bytes_read = executor.bytes_read + self._lone_executor.bytes_read
         stats = LoadStats(bytes_read, kept, time.perf_counter() - started, group.bytes_received)
         unused = (*self._unused, *self._plan.ignored_outputs)
         return FillReport(stats, self._plan.share, packed_modules(self._matched.values()), unused)

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from weightlib.errors import at_resource_limits
-from weightlib.loading.base import Base, pinned
+from weightlib.loading.base import Base, pinned_adapters
 from weightlib.loading.destination import Destination
 from weightlib.loading.group import LoadGroup
 from weightlib.loading.new_tensors import load_new
-from weightlib.loading.resident import Hook, Resident
+from weightlib.loading.resident import PostProcessHook, Resident
 from weightlib.loading.result import LoadStats, Weights
 from weightlib.loading.write_plan import WritePlan
 from weightlib.planner.explain import explain
@@ -56,14 +56,14 @@ def load_weights(plan: RankPlan, group: LoadGroup, post_process: PostProcess | N
         destination=Destination(new.tensors),
         outputs=new.outputs,
         shared=new.shared,
-        post_process=None if post_process is None else Hook(post_process),
+        post_process=None if post_process is None else PostProcessHook(post_process),
         repacked=new.repacked,
         options=plan.config,
         share=plan.share,
         model_config=plan.model_config,
         root=plan.root,
         base=Base(plan, hold=True) if plan.rank_files is None else None,
-        adapters=pinned(plan.adapters),
+        adapters=pinned_adapters(plan.adapters),
         input_scales=plan.input_scales.copy(),
     )
     if plan.adapters and resident.base is not None:

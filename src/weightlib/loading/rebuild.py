@@ -8,7 +8,7 @@ import torch
 
 from weightlib.errors import DeclarationError
 from weightlib.lazy.tensor import Lazy
-from weightlib.loading.resident import Hook, Resident
+from weightlib.loading.resident import PostProcessHook, Resident
 from weightlib.planner.hooks import LateWeight
 from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
@@ -56,7 +56,9 @@ def _changed(name: str) -> DeclarationError:
     return DeclarationError(f"{name} now has another name, shape or dtype than when it was loaded. {AFRESH}")
 
 
-def _repacked(tensors: Mapping[str, torch.Tensor], resident: Resident, hook: Hook) -> dict[str, torch.Tensor]:
+def _repacked(
+    tensors: Mapping[str, torch.Tensor], resident: Resident, hook: PostProcessHook
+) -> dict[str, torch.Tensor]:
     modules: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         modules[resident.outputs[name].module][name] = tensor

@@ -13,7 +13,7 @@ from weightlib.errors import CheckpointError, ConfigError, at_resource_limits
 from weightlib.keywords import ReloadOptions
 from weightlib.lazy.feed import Feed
 from weightlib.lazy.storage import Pieces
-from weightlib.loading.base import Base, pinned
+from weightlib.loading.base import Base, pinned_adapters
 from weightlib.loading.group import LoadGroup
 from weightlib.loading.incoming_config import check_same_meaning
 from weightlib.loading.incoming_names import Spellings
@@ -33,7 +33,7 @@ from weightlib.weights.contents import is_ordinary_float
 from weightlib.weights.quant import QuantConfig
 
 
-class FedPlan(WritePlan):
+class ReceiverPlan(WritePlan):
     """Serves every transfer for which the senders hold the same tensors in the same way."""
 
     def __init__(self, resident: Resident, plan: RankPlan, source: Checkpoint) -> None:
@@ -122,7 +122,7 @@ def _update(
         options,
         keeps_adapters="lora" not in changes,
     )
-    return executor.bytes_read + update.alone.bytes_read, remember
+    return executor.bytes_read + update.lone_executor.bytes_read, remember
 
 
 def _prepare(
@@ -137,9 +137,10 @@ def _prepare(
         options = options.replace(lora=resident.adapters)  # The one that was loaded, whatever is at its path now.
     whole = None if isinstance(source, IncomingStream) else source
     if whole is None or partial or _needs_rounding(resident.base, whole, options):
-        return _by_name(resident, source, partial, options, changed)
-    fed = whole if isinstance(whole, Checkpoint) and whole.feed is not None else None
-    if fed is not None and not changed and isinstance(last := resident.cached_plan, FedPlan) and last.is_for(fed):
+        return _update_by_name(resident, source, partial, options, changed)
+    received = whole if isinstance(whole, Checkpoint) and whole.feed is not None else None
+    last = resident.cached_plan
+    if received is not None and not changed and isinstance(last, ReceiverPlan) and last.is_for(received):
         return Update(resident, last, range(len(last.writes)), resident.base)
     resolved = resolve(whole, options, resident.model_config)
     if isinstance(resolved, Checkpoint) and not {*changed} - {"revision"} and _is_like_base(resolved, resident):
@@ -149,13 +150,13 @@ def _prepare(
         return update
     plan = plan_of(resolved, options)
     try:
-        write_plan = WritePlan(resident, plan) if fed is None else FedPlan(resident, plan, fed)
+        write_plan = WritePlan(resident, plan) if received is None else ReceiverPlan(resident, plan, received)
     except CheckpointError:
         # Outputs in this layout take their names from the source, and a trainer stacks what the files held apart.
-        keeps_config = not plan.checkpoint.files or _facts(plan.model_config) == _facts(resident.model_config)
+        keeps_config = not plan.checkpoint.files or _describe_one_model(plan.model_config, resident.model_config)
         if options.layout == "checkpoint" and resident.base is not None and keeps_config:
             with suppress(CheckpointError):
-                return _by_name(resident, whole, partial, options, changed)
+                return _update_by_name(resident, whole, partial, options, changed)
         raise
     base = Base(plan, whole) if plan.rank_files is None else None
     return Update(resident, write_plan, range(len(write_plan.writes)), base)
@@ -164,24 +165,25 @@ def _prepare(
 def _is_like_base(checkpoint: Checkpoint, resident: Resident) -> bool:
     """Whether planning it would give the base's plan again, but for where the tensors are."""
     base = resident.base
-    if base is None or not base.stands_for_others or checkpoint.feed is not None or checkpoint.pieces:
+    if base is None or not base.has_reusable_plan or checkpoint.feed is not None or checkpoint.pieces:
         return False
-    if resident.options.family == NO_FAMILY or _forms(checkpoint) != _forms(base.headers):
+    if resident.options.family == NO_FAMILY or _shapes_and_dtypes(checkpoint) != _shapes_and_dtypes(base.headers):
         return False
     new, old = with_quantization(checkpoint.config, QuantConfig.from_checkpoint(checkpoint)), base.headers.config
     return (new and dict(new)) == (old and dict(old))  # Not the models themselves, which know their files' names.
 
 
-def _forms(checkpoint: Checkpoint) -> dict[str, object]:
+def _shapes_and_dtypes(checkpoint: Checkpoint) -> dict[str, object]:
     return {name: (tensor.dtype, tensor.shape) for name, tensor in checkpoint.tensors.items()}
 
 
-def _facts(config: ModelConfig | None) -> object:
-    """What a config says of its model, however it is spelt."""
-    return config and (config.model_dump(exclude={"raw", "dtype"}), config.rope_parameters)
+def _describe_one_model(*configs: ModelConfig | None) -> bool:
+    """However they are spelt."""
+    first, second = (c and (c.model_dump(exclude={"raw", "dtype"}), c.rope_parameters) for c in configs)
+    return first == second
 
 
-def _by_name(
+def _update_by_name(
     resident: Resident,
     source: Source | IncomingStream | None,
     partial: bool,
@@ -271,10 +273,10 @@ def _remember(
         resident.describe_as(resident.input_scales.restated(resident.outputs, input_scales))
     resident.base, resident.model_config = base, plan.model_config
     resident.share, resident.adapted = plan.share, write_plan.adapted
-    resident.cached_plan = write_plan if write_plan.base or isinstance(write_plan, FedPlan) else None
+    resident.cached_plan = write_plan if write_plan.base or isinstance(write_plan, ReceiverPlan) else None
     resident.options = options.replace(mmap=resident.options.mmap)
     if not keeps_adapters:
-        resident.adapters = pinned(plan.adapters)
+        resident.adapters = pinned_adapters(plan.adapters)
 
 
 def _needs_rounding(base: Base | None, source: Source, options: LoadConfig) -> bool:

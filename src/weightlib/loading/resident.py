@@ -20,7 +20,7 @@ from weightlib.planner.share import Share
 from weightlib.weights.module import PostProcess
 
 
-class Hook:
+class PostProcessHook:
     """A `post_process` function. One that cannot be pickled is left behind, and only a reload misses it."""
 
     def __init__(self, function: PostProcess | None) -> None:
@@ -45,8 +45,8 @@ class Hook:
         try:
             pickle.dumps(self._function)
         except (pickle.PicklingError, AttributeError, TypeError):
-            return Hook, (None,)
-        return Hook, (self._function,)
+            return PostProcessHook, (None,)
+        return PostProcessHook, (self._function,)
 
 
 @dataclass(kw_only=True)
@@ -56,7 +56,7 @@ class Resident:
     outputs: dict[str, Output]
     #: Outputs that share the memory of the output named.
     shared: dict[str, str]
-    post_process: Hook | None
+    post_process: PostProcessHook | None
     #: By module: the names that `post_process` returned.
     repacked: dict[str, set[str]]
     options: LoadConfig

@@ -11,7 +11,7 @@ from weightlib.errors import CheckpointError, ReadError
 from weightlib.lazy.sources import Substitution, sources
 from weightlib.lazy.storage import Pieces
 from weightlib.lazy.tensor import in_memory
-from weightlib.loading.base import Base, gone, originals_of, remembered
+from weightlib.loading.base import Base, originals_of, remembered, without_data
 from weightlib.loading.destination import Destination, Write
 from weightlib.loading.group import lone_executor
 from weightlib.loading.incoming_names import IncomingNames
@@ -28,7 +28,7 @@ class Update:
         self.write_plan, self.base = write_plan, base
         #: The source whose tensors came by name, if they came all at once.
         self.source: Checkpoint | None = None
-        self.alone = lone_executor(resident.options)
+        self.lone_executor = lone_executor(resident.options)
         #: What the base will hold in place of its own tensors, if this succeeds.
         self.replaced: dict[str, StoredTensor] = {}
         #: The new values of experts' input scales, which count even where this rank holds other experts.
@@ -62,7 +62,7 @@ class Update:
             self._take(accepted, {})
             touched = {n for name in accepted for n in needed_by.get(name, ())}
             ready = [n for n in sorted(touched) if needs[n] <= self.replaced.keys()]
-            self._write(ready, self.alone)
+            self._write(ready, self.lone_executor)
             for name in {name for n in ready for name in needs[n]} | (accepted.keys() & self._given.keys()):
                 if self._done.issuperset(needed_by[name]):
                     self._given.pop(name, None)
@@ -71,7 +71,7 @@ class Update:
         self._incoming.check_complete()
         if not partial:
             self.require_all()
-        self.write_remaining(self.alone)
+        self.write_remaining(self.lone_executor)
 
     def require_all(self) -> None:
         if absent := [name for name in self.write_plan.needed_by if name not in self.replaced]:
@@ -79,7 +79,7 @@ class Update:
             raise CheckpointError(*(f"{name} {advice}" for name in absent))
         # What this rank did not need and was not given is out of date all the same.
         headers = self.write_plan.plan.checkpoint.tensors
-        self.replaced |= {name: gone(tensor) for name, tensor in headers.items() if name not in self.replaced}
+        self.replaced |= {name: without_data(tensor) for name, tensor in headers.items() if name not in self.replaced}
         self.input_scales = dict.fromkeys(self._resident.input_scales.group_of) | self.input_scales
 
     def write_remaining(self, executor: Executor) -> None:
@@ -117,7 +117,7 @@ class Update:
         destination.write(patches, executor)
         for write in writes:
             if write.rebuild is not None:
-                write.rebuild.run(write.values, self._resident, self.alone)
+                write.rebuild.run(write.values, self._resident, self.lone_executor)
 
     def _actual(self, tensor: StoredTensor) -> StoredTensor:
         base, name = self.write_plan.base, tensor.name
@@ -133,7 +133,7 @@ class Update:
         files = [file for adapter in self.write_plan.plan.adapters for file in adapter.checkpoint.files]
         read = {id(t.storage) for write in writes if files for value in write.values for t in sources(value)}
         try:
-            self.alone.prepare([file for file in files if id(file) in read])
+            self.lone_executor.prepare([file for file in files if id(file) in read])
         except ReadError as error:
             remedy = "It is the merged adapter's. To merge what is there now, pass lora= as well; lora=None drops it"
             raise ReadError(*(f"{problem.partition('. ')[0]}. {remedy}" for problem in error.problems)) from error

@@ -11,7 +11,7 @@ from weightlib.lazy.sources import by_leading_index, sources
 from weightlib.lazy.tensor import Lazy, Patch
 from weightlib.loading.base import Base
 from weightlib.loading.destination import WHOLE, Region
-from weightlib.loading.incoming_names import Spellings
+from weightlib.loading.incoming_names import Spellings, prefixes_of
 from weightlib.loading.rebuild import AFRESH, Rebuild, converts, outputs_by_maker, plan_rebuilds
 from weightlib.loading.resident import Resident
 from weightlib.planner.outputs import Output, PackedModule
@@ -162,10 +162,9 @@ def _matched(resident: Resident, plan: RankPlan) -> tuple[dict[str, Output], dic
 def _refuse_prefix(resident: Resident, plan: RankPlan) -> None:
     """No family has said what may precede the names, so a prefix can only be pointed out."""
     first = next(iter(plan.outputs), "")
-    prefixes = (first[: n + 1] for n, character in enumerate(first) if character == ".")
     if first.startswith(PEFT_PREFIX) and any(".base_layer." in name for name in plan.outputs):
         raise peft_state_refusal(plan.checkpoint.name)
-    if prefix := next((prefix for prefix in prefixes if first.removeprefix(prefix) in resident.outputs), None):
+    if prefix := next((outer for outer in prefixes_of(first) if first.removeprefix(outer) in resident.outputs), None):
         raise CheckpointError(
             f"the names in {plan.checkpoint.name} have the prefix {prefix!r}, unlike the loaded ones: remove it"
         )

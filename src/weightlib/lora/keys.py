@@ -88,7 +88,7 @@ def _parts(files: Checkpoint, config: AdapterConfig) -> Iterator[tuple[str, str,
         tensor = files.tensors[key]
         if found := added.get(key):
             module = found["module"]
-            part = found["part"] + ".bias" * (found["last"] == "bias")
+            part = f"{found['part']}.bias" if found["last"] == "bias" else found["part"]
             if parameters := _targeted_parameters(module, depths[module], config):
                 parameter = f"{module}.{parameters[-1 - found['depth'].count('.')]}"
                 yield parameter, parameter, part, tensor
@@ -144,7 +144,8 @@ def _check_factors(entry: Entry, config: AdapterConfig, adapter: str) -> None:
     held = [entry.parts[part] for part in ((A, B, B_BIAS) if has_pair else others) if part in entry.parts]
     if not held:
         return
-    for part in (A, B, B_BIAS)[: 2 + config.lora_bias] if has_pair else ():
+    required = (A, B, B_BIAS) if config.lora_bias else (A, B)
+    for part in required if has_pair else ():
         if part not in entry.parts:
             raise AdapterError(
                 f"{held[0].name} in {adapter} has no {part} beside it. The adapter is incomplete: save it again"

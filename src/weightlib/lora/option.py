@@ -82,7 +82,7 @@ def open_adapter(adapter: Adapter) -> OpenAdapter:
     files = open_adapter_files(adapter.source, adapter.revision)
     config = _read_config(adapter, files)
     kind = _implementing(config)
-    config = config.model_copy(update={"kind": KindTensors(kind.has_pair, kind.tensors)})
+    config = config.model_copy(update={"kind": KindTensors(kind.has_a_and_b, kind.tensor_names)})
     return OpenAdapter(files, config, float(adapter.weight))
 
 
@@ -119,11 +119,11 @@ def _implementing(config: AdapterConfig) -> type[LoraWeight]:
     remedy = "Merge the adapter with PEFT, or add a variant by subclassing LoraWeight"
     if found := [variant for variant in registered(LoraWeight) if implements(variant, config)]:
         # Their `support` may divide the weights among them, so they need only agree on what the adapter holds.
-        is_alike = len({(variant.has_pair, variant.tensors) for variant in found}) == 1
+        is_alike = len({(variant.has_a_and_b, variant.tensor_names) for variant in found}) == 1
         return found[0] if is_alike else most_specific(found, config.where)
     variants = [v for v in registered(LoraWeight) if config.peft_type.upper() in v.peft_types]
     if not variants:
         raise AdapterError(f"{config.where}: peft_type {config.peft_type!r} is not implemented. {remedy}")
-    unknown = set(config.special).difference(*({*v.options, *v.other_options} for v in variants))
+    unknown = set(config.special).difference(*({*v.options, *v.accepted_options} for v in variants))
     options = " with ".join(f"{key}={config.special[key]!r:.80}" for key in sorted(unknown or config.special))
     raise AdapterError(f"{config.where}: {options} may change the arithmetic, and is not implemented. {remedy}")

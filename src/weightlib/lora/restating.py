@@ -16,7 +16,7 @@ from weightlib.lora.keys import B_BIAS, BASE, SAVED, TOKENS, A, B, Entry
 from weightlib.splits import Run, Selection
 
 
-class _Share(NamedTuple):
+class _Portion(NamedTuple):
     """The blocks of an entry's tensor that come from one stored tensor."""
 
     entry: Entry
@@ -48,7 +48,7 @@ def restate(
     for name in origins.shapes:
         spellings[rootless(name)].append(name)
     restated: list[Entry] = []
-    shares: dict[str, list[_Share]] = defaultdict(list)
+    portions: dict[str, list[_Portion]] = defaultdict(list)
     problems = Problems()
     for entry in entries:
         names = [entry.name] if entry.name in origins.shapes else spellings[rootless(entry.name)]
@@ -58,9 +58,9 @@ def restate(
             restated.append(replace(entry, name=origins.unchanged[name]))
         else:
             with problems.collect():
-                for share in _shares(entry, name, origins, config):
-                    shares[share.blocks[0].stored].append(share)
-    for stored, own in shares.items():
+                for portion in _portions(entry, name, origins, config):
+                    portions[portion.blocks[0].stored].append(portion)
+    for stored, own in portions.items():
         with problems.collect():
             restated.append(_joined(stored, origins.stored_shapes[stored], own))
     problems.raise_any()
@@ -75,12 +75,12 @@ def _has_matrices(entry: Entry) -> bool:
     return A in entry.parts and len(entry.parts[A].shape) == 2
 
 
-def _shares(entry: Entry, name: str, origins: Origins, config: AdapterConfig) -> Iterator[_Share]:
+def _portions(entry: Entry, name: str, origins: Origins, config: AdapterConfig) -> Iterator[_Portion]:
     shape, by_stored = origins.shapes[name], defaultdict(list)
     for block in origins.blocks(name):
         by_stored[block.stored].append(block)
     outputs = _output_axis(entry, name, origins, config) if A in entry.parts else 0
-    return (_Share(entry, shape, blocks, outputs) for blocks in by_stored.values())
+    return (_Portion(entry, shape, blocks, outputs) for blocks in by_stored.values())
 
 
 def _output_axis(entry: Entry, name: str, origins: Origins, config: AdapterConfig) -> int:
@@ -113,18 +113,18 @@ def _output_axis(entry: Entry, name: str, origins: Origins, config: AdapterConfi
     )
 
 
-def _joined(stored: str, shape: Shape, shares: Sequence[_Share]) -> Entry:
+def _joined(stored: str, shape: Shape, portions: Sequence[_Portion]) -> Entry:
     """One entry for a stored tensor, however many of the model's tensors it holds."""
-    first = shares[0].entry
+    first = portions[0].entry
     entry, values = Entry(stored, first.module), {}
-    if trained := [share for share in shares if A in share.entry.parts]:
+    if trained := [portion for portion in portions if A in portion.entry.parts]:
         # The largest scale, as a scale of zero cannot stand for the others.
-        entry.scale = max((share.entry.scale for share in trained), key=abs)
-        entry.rank = sum(share.entry.rank for share in trained)
+        entry.scale = max((portion.entry.scale for portion in trained), key=abs)
+        entry.rank = sum(portion.entry.rank for portion in trained)
         entry.outputs_are_columns = _stored_axis(trained, "outputs") == len(shape) - 1
         values[A], values[B] = _factors(trained, shape, entry.scale)
-    for part in dict.fromkeys(part for share in shares for part in share.entry.parts if part not in (A, B)):
-        holders = [share for share in shares if part in share.entry.parts]
+    for part in dict.fromkeys(part for portion in portions for part in portion.entry.parts if part not in (A, B)):
+        holders = [portion for portion in portions if part in portion.entry.parts]
         if part in (SAVED, BASE):
             values[part] = _replacement(holders, part, shape)
         elif part == TOKENS or holders != trained:
@@ -132,67 +132,67 @@ def _joined(stored: str, shape: Shape, shares: Sequence[_Share]) -> Entry:
         else:
             values[part] = _for_each_output(trained, part, shape, entry.scale)
     for part, value in values.items():
-        original = next(share.entry.parts[part] for share in shares if part in share.entry.parts)
+        original = next(portion.entry.parts[part] for portion in portions if part in portion.entry.parts)
         entry.parts[part] = patchwork(f"{original.name} (for {stored})", value)
     return entry
 
 
-def _stored_axis(shares: Sequence[_Share], role: str) -> int:
+def _stored_axis(portions: Sequence[_Portion], role: str) -> int:
     """The stored tensor's axis of PEFT's inputs or outputs."""
-    axes = {extent.axis for share in shares for extent in share.extents(getattr(share, role))}
+    axes = {extent.axis for portion in portions for extent in portion.extents(getattr(portion, role))}
     if len(axes) > 1 or (axis := axes.pop()) is None:
-        raise _refusal(shares[0], A)
+        raise _refusal(portions[0], A)
     return axis
 
 
-def _factors(shares: Sequence[_Share], shape: Shape, scale: float) -> tuple[Lazy, Lazy]:
+def _factors(portions: Sequence[_Portion], shape: Shape, scale: float) -> tuple[Lazy, Lazy]:
     """Pairs that share a stored tensor become one, of their ranks' sum. Each B is zero outside its own rows."""
-    rows, columns = shape[_stored_axis(shares, "outputs")], shape[_stored_axis(shares, "inputs")]
+    rows, columns = shape[_stored_axis(portions, "outputs")], shape[_stored_axis(portions, "inputs")]
     experts = shape[0] if len(shape) == 3 else 1
     all_a, all_b = [], []
-    for share in shares:
-        entry, outputs, inputs = share.entry, share.extents(share.outputs), share.extents(share.inputs)
+    for portion in portions:
+        entry, outputs, inputs = portion.entry, portion.extents(portion.outputs), portion.extents(portion.inputs)
         a, b = Lazy.stored(entry.parts[A]), Lazy.stored(entry.parts[B])
-        if share.expert is not None:
-            a = a.narrow(0, share.expert * entry.rank, (share.expert + 1) * entry.rank)
-            b = b.take(1, Selection.from_runs([Run(share.expert, 1, entry.rank, share.shape[0])]))
-        keeps_experts = len(shape) == 2 or share.extents(0) == [Extent(0, Run(0, share.shape[0]), 0)]
-        is_grid = len(share.blocks) == len(outputs) * len(inputs)
+        if portion.expert is not None:
+            a = a.narrow(0, portion.expert * entry.rank, (portion.expert + 1) * entry.rank)
+            b = b.take(1, Selection.from_runs([Run(portion.expert, 1, entry.rank, portion.shape[0])]))
+        keeps_experts = len(shape) == 2 or portion.extents(0) == [Extent(0, Run(0, portion.shape[0]), 0)]
+        is_grid = len(portion.blocks) == len(outputs) * len(inputs)
         if not (keeps_experts and is_grid and a.shape[0] == experts * entry.rank):
-            raise _refusal(share, A)
+            raise _refusal(portion, A)
         all_a.append(scattered(_pieces(a, 1, inputs), 1, columns))
         all_b.append(scattered(_pieces(_rescaled(b, entry.scale, scale), 0, outputs), 0, rows))
     # A's rows go expert by expert, and B's columns rank by rank.
-    ranks = [share.entry.rank for share in shares]
+    ranks = [portion.entry.rank for portion in portions]
     starts = [experts * sum(ranks[:n]) for n in range(len(ranks))]
     runs = (Run(start + e * rank, rank) for e in range(experts) for start, rank in zip(starts, ranks, strict=True))
     return concat(all_a).take(0, Selection.from_runs(runs)), concat(all_b, 1)
 
 
-def _for_each_output(shares: Sequence[_Share], part: str, shape: Shape, scale: float) -> Lazy:
+def _for_each_output(portions: Sequence[_Portion], part: str, shape: Shape, scale: float) -> Lazy:
     """B's bias adds, so it is zero elsewhere. Any other, such as DoRA's lengths, needs whole rows and all of them."""
-    size, pieces = shape[_stored_axis(shares, "outputs")], []
-    for share in shares:
-        value = Lazy.stored(share.entry.parts[part])
-        has_whole_rows = sum(extent.run.size for extent in share.extents(share.inputs)) == share.shape[share.inputs]
-        has_whole_rows &= share.shape[share.inputs] == shape[_stored_axis(shares, "inputs")]
-        if len(share.shape) != 2 or value.shape != (share.shape[share.outputs],) or not has_whole_rows:
-            raise _refusal(share, part)
-        value = _rescaled(value, share.entry.scale, scale) if part == B_BIAS else value
-        pieces += _pieces(value, 0, share.extents(share.outputs))
+    size, pieces = shape[_stored_axis(portions, "outputs")], []
+    for portion in portions:
+        value = Lazy.stored(portion.entry.parts[part])
+        columns = sum(extent.run.size for extent in portion.extents(portion.inputs))
+        has_whole_rows = columns == portion.shape[portion.inputs] == shape[_stored_axis(portions, "inputs")]
+        if len(portion.shape) != 2 or value.shape != (portion.shape[portion.outputs],) or not has_whole_rows:
+            raise _refusal(portion, part)
+        value = _rescaled(value, portion.entry.scale, scale) if part == B_BIAS else value
+        pieces += _pieces(value, 0, portion.extents(portion.outputs))
     if part != B_BIAS and sum(run.size for run, _ in pieces) != size:
-        raise _refusal(shares[0], part)
+        raise _refusal(portions[0], part)
     return scattered(pieces, 0, size)
 
 
-def _replacement(shares: Sequence[_Share], part: str, shape: Shape) -> Lazy:
+def _replacement(portions: Sequence[_Portion], part: str, shape: Shape) -> Lazy:
     """The stored tensor that the saved tensors would be made from."""
     blocks = []
-    for share in shares:
-        if share.entry.parts[part].shape != share.shape:
-            raise _refusal(share, part)
-        for _, extents in share.blocks:
-            value = Lazy.stored(share.entry.parts[part])
+    for portion in portions:
+        if portion.entry.parts[part].shape != portion.shape:
+            raise _refusal(portion, part)
+        for _, extents in portion.blocks:
+            value = Lazy.stored(portion.entry.parts[part])
             for axis, extent in enumerate(extents):
                 value = value.narrow(axis, extent.start, extent.start + extent.run.size)
             order = sorted(range(len(extents)), key=lambda n: -1 if extents[n].axis is None else extents[n].axis or 0)
@@ -203,7 +203,7 @@ def _replacement(shares: Sequence[_Share], part: str, shape: Shape) -> Lazy:
     divided = {axis for runs, _ in blocks for axis, run in enumerate(runs) if run != Run(0, shape[axis])}
     axis = min(divided, default=0)
     if len(divided) > 1 or sum(runs[axis].size for runs, _ in blocks) != shape[axis]:
-        raise _refusal(shares[0], part)
+        raise _refusal(portions[0], part)
     return scattered([(runs[axis], value) for runs, value in blocks], axis, shape[axis])
 
 
@@ -215,8 +215,8 @@ def _rescaled(value: Lazy, own: float, scale: float) -> Lazy:
     return value if own == scale else scaled(value, own / scale).to(torch.promote_types(value.dtype, torch.float32))
 
 
-def _refusal(share: _Share, part: str) -> AdapterError:
+def _refusal(portion: _Portion, part: str) -> AdapterError:
     return AdapterError(
-        f"{share.entry.parts[part].name} is for {share.entry.name}, which transformers makes from "
-        f"{share.blocks[0].stored}, and cannot be restated for all of that tensor. Merge the adapter with PEFT"
+        f"{portion.entry.parts[part].name} is for {portion.entry.name}, which transformers makes from "
+        f"{portion.blocks[0].stored}, and cannot be restated for all of that tensor. Merge the adapter with PEFT"
     )

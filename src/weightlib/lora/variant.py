@@ -33,11 +33,11 @@ class LoraWeight(AdapterVariant):
     #: The options of adapter_config.json that select it. It serves adapters that set all of these and no other.
     options: ClassVar[tuple[str, ...]] = ()
     #: The options that it reads, or knows to be harmless, and that may or may not be set.
-    other_options: ClassVar[tuple[str, ...]] = ()
+    accepted_options: ClassVar[tuple[str, ...]] = ()
     #: Whether each adapted module has a `lora_A` and a `lora_B`.
-    has_pair: ClassVar[bool] = True
+    has_a_and_b: ClassVar[bool] = True
     #: What its tensors for a module are called, other than `lora_A` and `lora_B`.
-    tensors: ClassVar[tuple[str, ...]] = ()
+    tensor_names: ClassVar[tuple[str, ...]] = ()
 
     #: The adapter. A variant reads its `weight`, and the values of its `options` in `config.special`.
     quant: OpenAdapter
@@ -85,7 +85,7 @@ class LoraWeight(AdapterVariant):
     def applied_later(self, stored: StoredModule) -> list[Lazy]:
         adapter: object = self.quant
         targets = find_targets(adapter, stored, self.declaration) if isinstance(adapter, OpenAdapter) else []
-        known = (*self.tensors, A, B, SAVED, BASE, TOKENS)
+        known = (*self.tensor_names, A, B, SAVED, BASE, TOKENS)
         own = [target.part(name) for target in targets for name in known if name in target.entry.parts]
         return [*self.info.applied_later(stored), *own]
 
@@ -109,7 +109,7 @@ def _is_merged(weight: Leaf) -> TypeGuard[LoraWeight]:
 
 
 def implements(variant: type[LoraWeight], config: AdapterConfig) -> bool:
-    selecting = config.special.keys() - variant.other_options
+    selecting = config.special.keys() - variant.accepted_options
     return config.peft_type.upper() in variant.peft_types and selecting == set(variant.options)
 
 

@@ -1,6 +1,6 @@
 """Unmerged factors for a weight with callables: made by its `lora_` functions, or shown to need none."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -19,9 +19,10 @@ from weightlib.lora.variant import factor_targets
 from weightlib.options import LoadConfig
 from weightlib.planner.binding import Bound, BoundModule, bound_module, sized_axes
 from weightlib.planner.callables import CallableInput, CallableWeight, split_share, tensor_from
+from weightlib.planner.lora_factors import padded_to_rank
 from weightlib.planner.slicing import dims_of
 from weightlib.runtime.executor import Executor
-from weightlib.splits import Mesh, Selection
+from weightlib.splits import Mesh
 from weightlib.weights.contents import Plain
 from weightlib.weights.declaration import Declaration
 from weightlib.weights.names import module_of
@@ -30,6 +31,7 @@ from weightlib.weights.stored import StoredModule, same_bits
 
 _CPU = torch.device("cpu")
 _FACTORS = ("a", "b")
+_STEPS = ("process", "split")
 
 
 class IdentityCheck(NamedTuple):
@@ -73,7 +75,7 @@ class CallableFactors(NamedTuple):
         for factor, values in zip(_FACTORS, self.factors, strict=True):
             tensors = executor.tensors(values, _CPU)
             check_finite(self.origin, *tensors)
-            process, split = (f"lora_{factor}_{step}_func" for step in ("process", "split"))
+            process, split = (f"lora_{factor}_{step}_func" for step in _STEPS)
             if function := getattr(self.declaration, process):
                 made = tensor_from(process, self.name, function, tensors)
             else:
@@ -114,7 +116,7 @@ def with_declared_axes(bound: Bound) -> Bound:
 
 
 def identity_checks(
-    adapter: OpenAdapter, bound: Bound, options: LoadConfig, config: ModelConfig | None, steps: str = "process split"
+    adapter: OpenAdapter, bound: Bound, options: LoadConfig, config: ModelConfig | None, steps: Collection[str] = _STEPS
 ) -> Iterator[IdentityCheck]:
     """For each of the weight's functions in these `steps`, where no `lora_` function stands in for it."""
     declaration, name = bound.declaration, bound.name
@@ -160,13 +162,13 @@ def plan_callable_factors(
             f"{adapter.name} {what} {bound.name}, for which its lora_ functions have no place. "
             "Declare its `split` and leave them out, or merge the adapter with lora="
         )
-    lacking = [s for s in ("process", "split") if not all(getattr(declaration, f"lora_{f}_{s}_func") for f in _FACTORS)]
-    if "split" in lacking and _is_cut(declaration, mesh):
+    lacking = [s for s in _STEPS if not all(getattr(declaration, f"lora_{f}_{s}_func") for f in _FACTORS)]
+    if "split" in lacking and _is_sharded(declaration, mesh):
         raise AdapterError(
-            f"{bound.name} is cut by its `split`, which cannot tell how its lora_ functions lay factors out. "
+            f"{bound.name} is sharded by its `split`, which cannot tell how its lora_ functions lay factors out. "
             "Declare both lora_a_split_func and lora_b_split_func"
         )
-    checks = list(identity_checks(adapter, bound, options, config, " ".join(lacking)))
+    checks = list(identity_checks(adapter, bound, options, config, lacking))
 
     rank = max(update.target.entry.rank for update in updates)
     lead = max(updates, key=lambda update: abs(update.scale))
@@ -175,9 +177,8 @@ def plan_callable_factors(
     for part, own in zip(bound.modules, found, strict=True):
         pairs = _zeros(part, rank, lead.a.dtype)
         for update in own:
-            padded = Selection.span(0, update.a.shape[OUT]) + Selection.padding(rank - update.a.shape[OUT])
             b = update.b if update.scale == lead.scale else scaled(update.b, update.scale / lead.scale)
-            a, b = update.a.take(OUT, padded), b.take(IN, padded)
+            a, b = padded_to_rank(update.a, OUT, rank), padded_to_rank(b, IN, rank)
             if part.stored.experts is None and update.target.experts is None:
                 pairs = [(a, b)]
             else:
@@ -207,7 +208,7 @@ def _joined(tensors: list[torch.Tensor], factor: str, experts: int | None) -> to
     return torch.cat(tensors, OUT)
 
 
-def _is_cut(declaration: Declaration, mesh: Mesh) -> bool:
+def _is_sharded(declaration: Declaration, mesh: Mesh) -> bool:
     axes = declaration.axes or ()
     dims = [dim for axis in axes for dim in dims_of(axis)]
     return any(mesh.part(dim).size > 1 for dim in dims)

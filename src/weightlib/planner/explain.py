@@ -51,18 +51,11 @@ def _source(patch: Patch, value: Lazy) -> str:
     if source is None:
         return "zeros (padding)"
     if isinstance(source, Computed):
-        label, ndim = (
-            source.step.label,
-            len(source.step.batch) + len(source.step.results[source.result].geometry),
-        )
-        dtype = source.step.results[source.result].dtype
+        dtype, geometry = source.step.results[source.result]
+        label, ndim = source.step.label, len(source.step.batch) + len(geometry)
     elif isinstance(source, Stack):
-        first = source.tensors[0]
-        label, ndim, dtype = (
-            f"stack of {first.name} and {len(source.tensors) - 1} more",
-            len(first.shape) + 1,
-            first.dtype,
-        )
+        first, *others = source.tensors
+        label, ndim, dtype = f"stack of {first.name} and {len(others)} more", len(first.shape) + 1, first.dtype
     else:
         label, ndim, dtype = source.name, len(source.shape), source.dtype
     notes = [f"{label}[{', '.join(map(_run, patch.runs[:ndim]))}]"]

@@ -17,6 +17,9 @@ from weightlib.splits import Dim, Mesh, Selection
 from weightlib.splits.fused import in_fused_order, in_stored_order, segments
 from weightlib.weights.names import EXPERT, module_of
 
+#: Where A, B and B's bias have the adapter's rank.
+RANK_AXES = (OUT, IN, None)
+
 
 class PlannedFactors(NamedTuple):
     module: str
@@ -66,12 +69,17 @@ def shard_factors(adapter: OpenAdapter, bound: Bound, mesh: Mesh, options: LoadC
         for name, rows in named:
             place, stop = slice(stop, stop + len(rows)), stop + len(rows)
             pairs = [
-                _cut(part, update, rows, in_order(columns, mesh), drops_bias)
+                _sharded(part, update, rows, in_order(columns, mesh), drops_bias)
                 for part, update in updates
                 if update.target.rows is None or (rows.real and rows.hull.start in update.target.rows)
             ]
             for module, update, values in _outputs(bound, first, pairs, mesh, is_fused) if pairs else ():
                 yield PlannedFactors(module, name, update.target, adapter.weight * update.scale, place, values)
+
+
+def padded_to_rank(factor: Lazy, axis: int, rank: int) -> Lazy:
+    """With zeros, which add nothing to the product."""
+    return factor.take(axis, Selection.span(0, factor.shape[axis]) + Selection.padding(rank - factor.shape[axis]))
 
 
 def part_names(bound: Bound) -> list[str]:
@@ -81,7 +89,7 @@ def part_names(bound: Bound) -> list[str]:
     return names if len(set(names)) == len(names) else [module_of(stored.template) for stored in modules]
 
 
-def _cut(part: BoundModule, update: BlockUpdate, rows: Selection, columns: Selection, drops_bias: bool) -> _Pair:
+def _sharded(part: BoundModule, update: BlockUpdate, rows: Selection, columns: Selection, drops_bias: bool) -> _Pair:
     target = update.target
     if target.rows and target.rows.step > 1:
         rows = _among(rows, target.rows)
@@ -125,16 +133,13 @@ def _outputs(
 def _stacked(pairs: Sequence[_Pair], count: int, scale: float) -> Iterator[Lazy]:
     """Every expert at one rank and scale. Zeros fill lower ranks, and experts that are not adapted."""
     rank = max(pair.update.target.entry.rank for pair in pairs)
-    for n, rank_axis in enumerate((OUT, IN, None)[: len(pairs[0].values)]):
+    for n, rank_axis in enumerate(RANK_AXES[: len(pairs[0].values)]):
         blocks = []
         for pair in pairs:
             value = pair.values[n]
             if n and pair.update.scale != scale:
                 value = scaled(value, pair.update.scale / scale)
-            if rank_axis is not None:
-                own = value.shape[rank_axis]
-                value = value.take(rank_axis, Selection.span(0, own) + Selection.padding(rank - own))
-            blocks.append(value)
+            blocks.append(value if rank_axis is None else padded_to_rank(value, rank_axis, rank))
         stops = [0, *(pair.experts.stop for pair in pairs)]
         starts = [*(pair.experts.start for pair in pairs), count]
         shape, dtype = blocks[0].shape[1:], blocks[0].dtype

@@ -35,7 +35,8 @@ class QuantizeTo(Selector):
 class Quantizer(Variant):
     """A weight that is quantized while it loads. A subclass names its `schemes`, a `format` and how to `encode` it.
 
-    Private: `read`, `pieces`, `applied_later`, `stored_as`, `quantized`, `any_device`.
+    Private: `read`, `pieces`, `applied_later`, `stored_as`, `quantized`, `any_device`, `support`, `quant`,
+    `declaration`.
     """
 
     #: The values of `quantize` that select it.
