@@ -82,6 +82,7 @@ class StagedUpdate:
         self._pending = None
 
     def __enter__(self) -> Self:
+        """Leaving the block calls `discard`."""
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:

@@ -39,6 +39,7 @@ class AtomicWeight(Declaration, Leaf):
         return function and in_either_style(function, f"what _get_split_func returns for {self.name}")
 
     def _get_split_func(self) -> SplitFunction | None:
+        """A subclass may return a split function of either style here, in place of `split_func`."""
         return self.split_func
 
     def read(self, stored: StoredModule) -> Plain:
