@@ -34,11 +34,10 @@ def main() -> int:
         print("\n".join(problems), file=sys.stderr)
         return 1
     if arguments.docs:
-        compared = [row for row in results["rows"].values() if len(row["contenders"]) > 1]
-        parts = [report.machine_line(results), report.side_by_side(compared), "![Load times](performance.svg)"]
-        parts += ["### Goals", targets.table(results)]
+        compared = report.side_by_side(list(filter(report.has_peers, results["rows"].values())))
         page = _DOCS / "performance.md"
-        page.write_text(report.spliced(page.read_text(), "\n\n".join(parts)))
+        text = report.spliced(page.read_text(), "results", f"{report.machine_line(results)}\n\n{compared}")
+        page.write_text(report.spliced(text, "goals", targets.table(results)))
         chart.draw(results, _DOCS / "performance.svg")
     return 0
 

@@ -16,6 +16,7 @@ from benchmarks import checkpoints
 from benchmarks.runner import prime_memory, warm
 
 RANK = 16
+GOAL = 10
 _MIB = 1 << 20
 _SAMPLED = ("model.layers.0.self_attn.k_proj.weight", "model.layers.15.mlp.down_proj.weight")
 
@@ -90,9 +91,9 @@ def main() -> int:
     allowed = 128 * _MIB + (adapter / "adapter_model.safetensors").stat().st_size
     for load, times in seconds.items():
         print(f"{load.__name__.removeprefix('with_')}: {', '.join(f'{t:.2f}' for t in times)} s")
-    print(f"ratio of medians: {theirs / ours:.1f} (target: 5)")
+    print(f"ratio of medians: {theirs / ours:.1f} (goal: {GOAL})")
     print(f"peak memory beyond the outputs: {overhead / _MIB:.0f} MiB (limit: {allowed / _MIB:.0f})")
-    return int(theirs < 5 * ours or overhead > allowed)
+    return int(theirs < GOAL * ours or overhead > allowed)
 
 
 def _status_bytes(field: str) -> int:

@@ -34,7 +34,7 @@ LINEARS = {
     "mlp.down_proj": (HIDDEN, FFN),
 }
 FP8, BF16, F16 = torch.float8_e4m3fn, torch.bfloat16, torch.float16
-LEAST_PACKED_RATIO, LEAST_DEQUANTIZE_RATIO = 0.85, 2.0
+LEAST_PACKED_RATIO, LEAST_DEQUANTIZE_RATIO = 0.9, 2.0
 
 Parts = dict[str, torch.Tensor]
 Dequantizer = Callable[[Parts], torch.Tensor]

@@ -4,7 +4,6 @@ import statistics
 from typing import NamedTuple
 
 MIB = 1 << 20
-_START, _END = "<!-- results -->", "<!-- /results -->"
 
 
 class Summary(NamedTuple):
@@ -88,9 +87,13 @@ def table(row: dict, on_gpu: bool = False) -> str:
     return "\n".join(lines)
 
 
+def has_peers(row: dict) -> bool:
+    return any(not found["label"].startswith(("weightlib", "floor")) for found in row["contenders"].values())
+
+
 def side_by_side(rows: list[dict]) -> str:
     """Median seconds, with a line for each row and a column for each loader. The best of each line is in bold."""
-    found = {row["title"]: {s.label.partition(":")[0]: s for s in summaries(row).values()} for row in rows}
+    found = {row["title"]: {s.label.partition(": ")[0]: s for s in summaries(row).values()} for row in rows}
     labels = sorted(dict.fromkeys(label for line in found.values() for label in line), key="floor".__eq__)
     lines = [f"| Work | {' | '.join(labels)} | weightlib's range |", f"|---{'|--:' * (len(labels) + 1)}|"]
     for title, line in found.items():
@@ -113,6 +116,7 @@ def machine_line(results: dict) -> str:
     )
 
 
-def spliced(page: str, text: str) -> str:
-    """`page` with `text` between its two markers."""
-    return f"{page[: page.index(_START)]}{_START}\n{text}\n{page[page.index(_END) :]}"
+def spliced(page: str, name: str, text: str) -> str:
+    """`page` with `text` between the two markers of this name."""
+    start, end = f"<!-- {name} -->", f"<!-- /{name} -->"
+    return f"{page[: page.index(start)]}{start}\n{text}\n{page[page.index(end) :]}"

@@ -53,7 +53,7 @@ def _goals(name: str, row: dict, ours: Summary, found: dict[str, Summary]) -> It
     for peer, goal in speedups.items():
         if peer in found:
             yield f"speed-up over {found[peer].label}", found[peer].seconds / ours.seconds, goal, True
-    if row["cold"]:
+    if row["cold"] or name in ("moe-tp4-warm", "traced-warm"):
         yield from _against_best_peer(ours, found, 1.5 if name == "ep8-cold" else 1)
     if name.startswith("whole") and "floor" in found:
         yield "time / the floor's", ours.seconds / found["floor"].seconds, 1.15, False
