@@ -66,7 +66,8 @@ def run_in_pool(
                 break
         # An interrupted Thread.join would mark its thread as stopped while it still writes.
         for _, finished in pool:
-            finished.wait()
+            while not finished.wait(_POLL_SECONDS):
+                pass  # A signal that lands just before a wait, or in another thread, does not end the wait.
     except BaseException as error:
         errors.insert(0, error)
         interrupted.set()

@@ -72,6 +72,23 @@ def test_a_mirror_that_lists_no_files_is_not_taken_for_a_missing_model(hub, comm
         wl.load(REPO)
 
 
+def test_a_mirror_that_lists_only_branches_serves_the_commit(hub, commit, tensors):
+    hub.inject(faults.status(404), path=f"/tree/{commit}")
+    assert_same(wl.load(REPO), tensors)
+    assert all(commit in request.path for request in hub.requests if "/resolve/" in request.path)
+
+
+def test_the_list_of_a_branch_that_has_moved_is_not_taken_for_the_commits(hub, commit):
+    def after_a_push(request, honest):
+        hub.commit(REPO, {"config.json": b"{}"})
+        return honest(request)
+
+    hub.inject(faults.status(404), path=f"/tree/{commit}")
+    hub.inject(after_a_push, path="/tree/main")
+    with refused("does not list the files", commit):
+        wl.load(REPO)
+
+
 def test_a_cached_model_does_not_wait_for_a_rate_limit(hub, commit, model, tensors, waits):
     fetch(*(path.name for path in model.iterdir()))
     hub.inject(LIMITED)

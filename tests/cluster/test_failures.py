@@ -21,6 +21,7 @@ from tests.support.samples import sample
 from tests.support.tiny import llama_config, llama_tensors, save, save_llama
 from weightlib.cluster import CooperativeGroup
 from weightlib.loading import new_tensors
+from weightlib.runtime import alike
 from weightlib.runtime.memory import allocate
 from weightlib.runtime.reader import Reader
 
@@ -99,12 +100,16 @@ def test_different_adapters(refused, tmp_path):
 @contextlib.contextmanager
 def on_read(group, rank, number, fault):
     """Call `fault` in place of one rank's nth read."""
-    read, calls = Reader.read, iter(range(1 << 30))
+    calls = iter(range(1 << 30))
 
-    def faulty(self, copy):
-        return fault() if group.rank() == rank and next(calls) == number else read(self, copy)
+    def faulty(read):
+        return lambda *args: fault() if group.rank() == rank and next(calls) == number else read(*args)
 
-    with mock.patch.object(Reader, "read", faulty), small_rounds(1001):
+    with (
+        mock.patch.multiple(Reader, read=faulty(Reader.read), read_alike=faulty(Reader.read_alike)),
+        mock.patch.object(alike, "_GROUP_RUNS", 1),  # So that each tensor is a read.
+        small_rounds(1001),
+    ):
         yield
 
 

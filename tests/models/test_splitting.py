@@ -166,5 +166,5 @@ def test_files_already_cut_for_other_ranks(tmp_path, layout, files):
     for rank in range(files):
         save(tmp_path, dict(wl.load(in_memory(tensors, config), tp_size=4, tp_rank=rank)), config)
         (tmp_path / "model.safetensors").rename(tmp_path / f"model-rank-{rank}-part-0.safetensors")
-    with pytest.raises(wl.CheckpointError, match=r"already cut|duplicate"):
+    with pytest.raises(wl.CheckpointError, match=r"already sharded|duplicate"):
         wl.plan(tmp_path, tp_size=2, layout=layout)

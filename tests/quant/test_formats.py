@@ -67,6 +67,8 @@ def test_ue8m0_scales_equal_transformers(dtype, tmp_path):
         tiny.save(tmp_path, stored, LLAMA | {"quantization_config": quant}), plain, **SECOND_RANK
     )
     assert weights[f"{DOWN}.weight_scale_inv"].dtype == dtype
+    in_floats = checkpoint(stored, LLAMA, quant | {"weight_block_size": [16.0, 32.0]})
+    assert_same_values(in_floats, plain, **SECOND_RANK)
 
 
 @pytest.mark.parametrize("per_channel", [False, True])

@@ -216,8 +216,7 @@ METHODS = {
     "plain": lambda self, tensor, load_config: tensor,
     "partialmethod": partialmethod(scaled, factor=2),
     "partial": partial(scaled, None, factor=2),
-    "other parameters": lambda self, tensor, config: tensor,
-    "static": staticmethod(lambda tensor: tensor),
+    "static": staticmethod(lambda tensor, load_config: tensor),
 }
 
 
@@ -240,13 +239,10 @@ def test_hooks_may_be_partial_methods():
     tiny.assert_same(Doubled("x", [CkptWeightInfo("w")]).load({"w": W}, 0, "cpu", RANK_1), {"x": 2 * W[:, 3:]})
 
 
-def test_a_postprocess_with_other_parameters_is_an_error():
-    class Doubled(AtomicWeight):
-        def _postprocess(self, tensor, device):
-            return scaled(self, tensor, device, None, 2)
-
-    with pytest.raises(wl.DeclarationError, match=r"_postprocess, .* \(self, tensor, device, load_config\)"):
-        Doubled("x", [CkptWeightInfo("w")]).load({"w": W})
+@pytest.mark.parametrize("name", ["_split", "_postprocess"])
+def test_a_helper_that_only_shares_a_stages_name_is_left_alone(name):
+    weight = type("Own", (AtomicWeight,), {name: lambda self, text: text.split()})("x", [CkptWeightInfo("w")])
+    tiny.assert_same(weight.load({"w": W}), {"x": W})
 
 
 def test_a_method_that_a_declaration_is_given_is_left_to_it():
@@ -254,8 +250,8 @@ def test_a_method_that_a_declaration_is_given_is_left_to_it():
         _merge_lora = False
 
         @staticmethod
-        def _split(tensor, config):
-            return tensor.chunk(2)[config.tp_rank]
+        def _split(tensor, load_config):
+            return tensor.chunk(2)[load_config.tp_rank]
 
     for function in (Halves._split, lambda tensor, config: Halves._split(tensor, config)):
         weight = Halves("x", [CkptWeightInfo("w")], split_func=function)
@@ -292,10 +288,6 @@ def test_a_method_that_its_class_uses_itself_is_left_to_it():
     class Halves(AtomicWeight):
         def __init__(self):
             super().__init__("x", [CkptWeightInfo("w")], split_func=self._split)
-
-        @property
-        def summary(self):
-            return self._postprocess(self.name)
 
         def _split(self, tensor, load_config):
             return tensor.chunk(2)[load_config.tp_rank]

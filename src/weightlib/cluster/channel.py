@@ -183,7 +183,8 @@ def _encoded(error: BaseException) -> bytes:
         kind = errors.public_kind(error)
         problems = [str(problem) for problem in error.problems] or [type(error).__name__]
     else:
-        kind, problems = WeightlibError.__name__, [f"{type(error).__name__}: {error}"]
+        notes = getattr(error, "__notes__", [])
+        kind, problems = WeightlibError.__name__, [". ".join([f"{type(error).__name__}: {error}", *notes])]
     return json.dumps({"kind": kind, "problems": problems}).encode()
 
 

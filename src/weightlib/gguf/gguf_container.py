@@ -118,7 +118,7 @@ class GgufContainer(Container):
         if model.adds_one_to_norms and name.endswith("norm.weight") and name != stored:
             if not tensor.dtype.is_floating_point:
                 raise model.refusal(f"the norm {stored} is quantized")
-            tensor = cls.mapped(tensor, _less_one)
+            tensor = cls.transformed(tensor, _less_one)
         return [tensor]
 
     def _stored(self, name: str, kind: str, shape: tuple[int, ...], offset: int) -> StoredTensor:

@@ -61,12 +61,12 @@ class BlockUpdate:
         return self._scale if self.origin.rank else self._from_config()[1]
 
     def stored_shape(self, name: str) -> Shape | None:
-        """The shape of one of the kind's `tensors`, or `None` if the adapter has none for this module."""
+        """The shape of one of the kind's `tensor_names`, or `None` if the adapter has none for this module."""
         tensor = self.target.entry.parts.get(name)
         return None if tensor is None else tensor.shape
 
     def operand(self, name: str, *axes: int) -> Operand:
-        """One of the kind's `tensors`, for `step`. Each axis is `OUT`, `IN` or a size; the first two are sharded."""
+        """One of the kind's `tensor_names`, for `step`. Each axis is `OUT`, `IN` or a size; the first two shard."""
         target, value = self.target, self.target.part(name)
         expected = (*self._stack, *(self.shape[axis] if axis < 0 else axis for axis in axes))
         if self.stored_shape(name) != expected:

@@ -263,7 +263,7 @@ def _unknown_family(checkpoint: Checkpoint) -> DeclarationError:
         kind = f"model_type {config.model_type!r}{hint}, architectures {list(config.architectures or ())}"
         what = f"is of no known family: {kind}"
     return DeclarationError(
-        f"{checkpoint.name} {what}. It can only be loaded whole, with layout='checkpoint'. To cut, fuse or quantize "
+        f"{checkpoint.name} {what}. It can only be loaded whole, with layout='checkpoint'. To shard, fuse or quantize "
         "it, pass family= if its weights are those of a known type, or declare its family by subclassing "
         "weightlib.models.Decoder, in your program or in a package with a 'weightlib.plugins' entry point. "
         "docs/families.md lists the known model types"

@@ -237,7 +237,7 @@ class Planner:
                 if weight.name in names:
                     raise declared_twice(weight.name)
                 names.add(weight.name)
-                mesh = self.mesh(weight.layer if weight.stack == TEXT else None)
+                mesh = self.mesh(weight.text_layer)
                 if isinstance(weight, Bound):
                     own, own_checks = layouts.fused(weight, mesh, self.options)
                     members += [(output, hooks) for output in own]

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Annotated, Any
 
 import torch
-from pydantic import AfterValidator, Field, StrictInt
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt
 
 from weightlib import QuantError
 from weightlib.lazy import Lazy, Operand, Result, Step, holds
@@ -26,8 +26,10 @@ def _unused(value: object) -> None:
         raise ValueError("it changes the arithmetic in a way that is not implemented")
 
 
-Size = Annotated[StrictInt, Field(gt=0, le=1 << 24)]
-GroupSize = Annotated[StrictInt, Field(le=1 << 24), AfterValidator(_group_size)]
+#: A script that divides writes 128.0.
+_WHOLE = BeforeValidator(lambda value: int(value) if isinstance(value, float) and value.is_integer() else value)
+Size = Annotated[StrictInt, Field(gt=0, le=1 << 24), _WHOLE]
+GroupSize = Annotated[StrictInt, Field(le=1 << 24), AfterValidator(_group_size), _WHOLE]
 #: A setting that must be absent, empty or false.
 Unused = Annotated[Any, AfterValidator(_unused)]
 

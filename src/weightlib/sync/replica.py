@@ -61,7 +61,7 @@ def _as_checkpoint(resident: Resident) -> tuple[Checkpoint, dict[str, object] | 
     if resident.post_process is not None:
         raise _refusal("they went through post_process, so their layout is unknown")
     if base is None:
-        raise _refusal("they came from a pre-sharded folder, which does not say how they were cut")
+        raise _refusal("they came from a pre-sharded folder, which does not say how they were sharded")
     if options.device.type == "meta":
         raise _refusal("they are on the meta device")
     unsharded = LoadConfig(**{name: getattr(options, name) for name in (*_CHANGING_VALUES, *_DECIDING_NAMES)})

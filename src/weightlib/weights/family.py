@@ -95,9 +95,9 @@ class Family(Registered):
         """A size from the config, by its `ModelConfig` field or its key in config.json."""
         value = getattr(self.config, key) if key in ModelConfig.model_fields else self.config.get(key)
         limit = MAX_SIZES.get(key, MAX_OTHER_SIZE)
-        if type(value) is not int or not 0 < value <= limit:
+        if type(value) not in (int, float) or not 0 < value <= limit or value % 1:
             raise self._refuse(key, f"a whole number from 1 to {limit:,}")
-        return value
+        return int(value)
 
     def count(self, key: str) -> int:
         """Like `size`, for a number that may be 0 or absent."""

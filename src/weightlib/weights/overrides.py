@@ -18,7 +18,6 @@ _STAGES = {
     "_load_raw_lora": "lora_a_process_func and lora_b_process_func",
     "_split_lora": "lora_a_split_func and lora_b_split_func",
 }
-_REMEDIES = {**_STAGES, _POSTPROCESS: "the parameters (self, tensor, device, load_config)"}
 #: Where methods, properties, partials and decorators keep the function that they wrap.
 _WRAPPED = ("__func__", "fget", "func", "__wrapped__")
 
@@ -70,7 +69,7 @@ def _check_reached(weight: WeightModule, overrides: _Overrides, is_called: bool)
         if stage not in _declared_names(weight):
             raise DeclarationError(
                 f"{kind} defines {stage}, which weightlib would never call for {weight.name}. "
-                f"Use {_REMEDIES[stage]}; if it is a helper of your own, rename it"
+                f"Use {_STAGES[stage]}; if it is a helper of your own, rename it"
             )
     if overrides.has_split_function and not hasattr(weight, "split_func"):
         raise DeclarationError(
@@ -84,9 +83,8 @@ def _overrides(kind: type) -> _Overrides:
     loads = any(getattr(kind, name) is not getattr(WeightModule, name) for name in ("load", "load_lora"))
     bases = (base for base in kind.__mro__ if base is not object and base.__module__.partition(".")[0] != "weightlib")
     members = [(name, set(_names_used_by(member))) for base in bases for name, member in vars(base).items()]
-    known = {_GET_SPLIT_FUNC, *_REMEDIES}
+    known = {_GET_SPLIT_FUNC, _POSTPROCESS, *_STAGES}
     expected: set[str] = set()
-    with_other_parameters: set[str] = set()
     for name in {name for name, _ in members if name in known and callable(getattr(kind, name))}:
         users = {other for other, used in members if other != name and name in used}
         parameters = _parameters(getattr(kind, name))
@@ -94,10 +92,10 @@ def _overrides(kind: type) -> _Overrides:
             # Its constructor may pass a stage on as a split_func, and a `load` of its own may call any.
             if "__init__" not in users and not (loads and users - known):
                 expected.add(name)
-        elif not users:
-            # `*args, **kwargs` is what a decorator leaves of the right parameters.
-            (expected if {"*", "**"} <= parameters else with_other_parameters).add(name)
-    never_called = tuple(sorted(with_other_parameters | (expected & _STAGES.keys())))
+        elif not users and {"*", "**"} <= parameters:
+            # That is what a decorator leaves of the right parameters. With any others, it is a helper.
+            expected.add(name)
+    never_called = tuple(sorted(expected & _STAGES.keys()))
     return _Overrides(loads, _POSTPROCESS in expected, _GET_SPLIT_FUNC in expected, never_called)
 
 

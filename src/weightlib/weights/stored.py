@@ -159,7 +159,7 @@ class StoredModule:
         wanted = ", ".join("any" if size is None else str(size) for size in expected[skip:])
         return CheckpointError(
             f"{self.label(component)} has shape {list(found[skip:])}, but the config implies [{wanted}]: "
-            "check that the config belongs to these files, and that they are not already cut for some ranks"
+            "check that the config belongs to these files, and that they are not already sharded for some ranks"
         )
 
     def each_expert(self) -> Iterator["StoredModule"]:

@@ -102,7 +102,7 @@ class Container(Registered):
         return stack._replace(shape=stack.shape[1:], offset=offset)
 
     @staticmethod
-    def mapped(tensor: StoredTensor, function: Callable[[torch.Tensor], torch.Tensor]) -> StoredTensor:
+    def transformed(tensor: StoredTensor, function: Callable[[torch.Tensor], torch.Tensor]) -> StoredTensor:
         """For `interpret`: an elementwise `function` of a tensor, in its dtype, which is run as tiles are read."""
         geometry = elementwise(len(tensor.shape))
         operands, results = [Operand(Lazy.stored(tensor), geometry)], [Result(tensor.dtype, geometry)]

@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Collection
 from typing import Any, Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from huggingface_hub import HfApi, ResolvedRevision, constants, errors, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id  # type: ignore[attr-defined]
@@ -31,6 +31,7 @@ class HubFolder(Folder):
     """A Hub id, whose files are downloaded when needed, or an hf:// URL, whose files are read in place."""
 
     revision: str
+    asked_revision: str
 
     def __init__(self, repo: str, revision: str | None, *, in_place: bool = False) -> None:
         self.repo = self.name = repo
@@ -130,9 +131,8 @@ class HubFolder(Folder):
             return known
         stands_in = known is not None and self._has_cached_weights(known)
         try:
-            # Not `resolve_revision`, which neither retries nor times out.
-            info = with_retries(
-                lambda: HfApi().model_info(self.repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT),
+            commit = with_retries(
+                lambda: self._commit_on_hub(revision),
                 attempts=3 if known else None,
                 within=_PATIENCE_IF_CACHED if stands_in else None,
             )
@@ -143,11 +143,11 @@ class HubFolder(Folder):
             reason = printable(describe(cause))
             _log.warning("The Hub did not answer (%s): using %s at cached commit %s", reason, self.repo, known)
             return known
-        if not COMMIT.fullmatch(info.sha or ""):
+        if not COMMIT.fullmatch(commit):
             raise CheckpointError(f"the Hub named no commit for {self.repo}. Check HF_ENDPOINT")
         if not self.in_place:
-            self.cache.record_commit(revision, str(info.sha))
-        return str(info.sha)
+            self.cache.record_commit(revision, commit)
+        return commit
 
     def _has_cached_weights(self, commit: str) -> bool:
         return any(map(_describes_weights, self.cache.files(commit)))
@@ -183,20 +183,17 @@ class HubFolder(Folder):
             return None
 
     def _list_hub(self) -> dict[str, Listed]:
-        """Not `list_repo_tree`, which waits for ever."""
-        url: str | None = f"{HfApi().endpoint}/api/models/{self.repo}/tree/{self.revision}?recursive=true"
-        items: list[dict[str, Any]] = []
-        while url:
-            reply = get_session().get(url, headers=build_hf_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT)
-            if reply.status_code == 404 and "X-Error-Code" not in reply.headers:
-                # The Hub itself says whether it is the repository or the revision that it lacks.
-                raise CheckpointError(
-                    f"the server does not list the files of {self.repo} at commit {self.revision} (HTTP 404), so it "
-                    "may be an incomplete mirror. Check the id and HF_ENDPOINT, or pass a local copy's folder"
-                )
-            hf_raise_for_status(reply)
-            items += reply.json()
-            url = reply.links.get("next", {}).get("url")
+        items = self._tree(self.revision)
+        if items is None and self.asked_revision != self.revision:
+            # Some mirrors list only branches. That is this commit's list, if the branch has not moved since.
+            items = self._tree(self.asked_revision)
+            if items is not None and self._commit_on_hub(self.asked_revision) != self.revision:
+                items = None
+        if items is None:
+            raise CheckpointError(
+                f"the server does not list the files of {self.repo} at commit {self.revision} (HTTP 404), so it "
+                "may be an incomplete mirror. Check the id and HF_ENDPOINT, or pass a local copy's folder"
+            )
         entries = {
             item["path"]: Listed(item["size"], (item.get("lfs") or {}).get("oid"))
             for item in items
@@ -205,6 +202,24 @@ class HubFolder(Folder):
         if not self.in_place:
             self.cache.write_note(self.revision, "listing", entries)
         return entries
+
+    def _tree(self, revision: str) -> list[dict[str, Any]] | None:
+        """Not `list_repo_tree`, which waits for ever."""
+        url: str | None = f"{HfApi().endpoint}/api/models/{self.repo}/tree/{quote(revision, safe='')}?recursive=true"
+        items: list[dict[str, Any]] = []
+        while url:
+            reply = get_session().get(url, headers=build_hf_headers(), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            # The Hub itself says whether it is the repository or the revision that it lacks.
+            if reply.status_code == 404 and "X-Error-Code" not in reply.headers:
+                return None
+            hf_raise_for_status(reply)
+            items += reply.json()
+            url = reply.links.get("next", {}).get("url")
+        return items
+
+    def _commit_on_hub(self, revision: str) -> str:
+        """Not `resolve_revision`, which neither retries nor times out."""
+        return HfApi().model_info(self.repo, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha or ""
 
 
 def _describes_weights(filename: str) -> bool:
