@@ -36,6 +36,7 @@ class Engine:
         CpuPlatform.get_device_communicator_cls = classmethod(lambda cls: _COMMUNICATOR)
         importlib.import_module(CPU_OPS).cpu_prepack_moe_weight = kernels.cpu_prepack_moe_weight
         torch.accelerator.empty_cache = lambda: None
+        torch.cpu._is_amx_tile_supported = lambda: False  # Otherwise vLLM repacks with kernels that the wheel lacks.
         # Only for speed: vLLM would start a process to inspect each architecture.
         registry._run_in_subprocess = lambda inspect: inspect()
         self.rank, self._size, self._store = rank, size, store
