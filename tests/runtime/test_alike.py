@@ -1,4 +1,5 @@
 import contextlib
+import weakref
 
 import pytest
 import torch
@@ -80,3 +81,19 @@ def test_a_file_that_shrinks_under_a_group_is_an_error(tmp_path, monkeypatch, st
             stream.truncate(SIZE // 2)
         with pytest.raises(ReadError, match="truncated"):
             group.run(reader.read)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_a_group_keeps_its_targets_alive(shared, stacked):
+    """After a second Ctrl-C, the caller lets go of everything while a worker may still be writing."""
+    file, _ = shared
+    views = [view_of(file, 4000 * n, (10, 64), (128, 1)) for n in range(3)]
+    targets = torch.zeros((3, 10, 64), dtype=torch.uint8)
+    memory = weakref.ref(targets.untyped_storage())
+    stack = StackTask(views[0], [view.tensor for view in views], targets)
+    with contextlib.closing(Reader([file])) as reader:
+        groups = alike.grouped([stack] if stacked else list(map(CopyTask, stack.copies())), reader)
+        del targets, stack
+        assert memory() is not None
+        del groups
+        assert memory() is None

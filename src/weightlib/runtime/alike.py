@@ -24,8 +24,9 @@ GROUP_BYTES, _GROUP_RUNS = 8 << 20, 16 << 10
 
 #: A view's offset, shape, strides and dtype.
 _Geometry: TypeAlias = tuple[int, Shape, Shape, torch.dtype]
-#: A stored tensor's place in its file, the address that its part goes to, and the tensor.
-_Member: TypeAlias = tuple[int, int, StoredTensor]
+#: A stored tensor's place in its file, the address that its part goes to, the tensor, and the address's owner.
+#: The owner is held because a worker may outlive its caller, after a second Ctrl-C.
+_Member: TypeAlias = tuple[int, int, StoredTensor, torch.Tensor]
 
 
 class _Group(NamedTuple):
@@ -44,7 +45,7 @@ class _Group(NamedTuple):
         return 0
 
     def sources(self) -> Sequence[StoredTensor]:
-        return [tensor for _, _, tensor in self.members]
+        return [tensor for _, _, tensor, _ in self.members]
 
     def views(self) -> Iterator[View]:
         return (self.runs.view._replace(tensor=tensor) for tensor in self.sources())
@@ -52,7 +53,7 @@ class _Group(NamedTuple):
     def run(self, transfer: Transfer) -> None:
         first = self.runs.view
         skipped = first.start - first.tensor.offset
-        offsets, addresses, _ = zip(*self.members, strict=True)
+        offsets, addresses, _, _ = zip(*self.members, strict=True)
         alike = Alike(self.runs, [offset + skipped for offset in offsets], addresses)
         if not (alike.is_worth_listing and self.reader.read_alike(self.file, [alike])):
             for view, address in zip(self.views(), addresses, strict=True):
@@ -61,17 +62,18 @@ class _Group(NamedTuple):
 
 
 def grouped(tasks: Sequence[Task], reader: Reader) -> Sequence[Task]:
-    """The same work in fewer tasks. They hold bare addresses, so the caller must keep `tasks` alive."""
+    """The same work in fewer tasks."""
     alone: list[Task] = []
     alike: dict[_Geometry, dict[Storage, list[_Member]]] = {}
     with collector_paused():
         for task in tasks:
             if isinstance(task, CopyTask) and _can_join(*task.copy):
                 view, target = task.copy
-                members = [(view.tensor.offset, target.data_ptr(), view.tensor)]
+                members = [(view.tensor.offset, target.data_ptr(), view.tensor, target)]
             elif isinstance(task, StackTask) and _can_join(task.first, task.targets[0]):
-                view, first, step = task.first, task.targets.data_ptr(), task.targets.stride(0) * task.targets.itemsize
-                members = [(tensor.offset, first + n * step, tensor) for n, tensor in enumerate(task.tensors)]
+                view, tensors, targets = task
+                first, step = targets.data_ptr(), targets.stride(0) * targets.itemsize
+                members = [(tensor.offset, first + n * step, tensor, targets) for n, tensor in enumerate(tensors)]
             else:
                 alone += unstacked([task])
                 continue
