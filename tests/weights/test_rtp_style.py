@@ -239,10 +239,22 @@ def test_hooks_may_be_partial_methods():
     tiny.assert_same(Doubled("x", [CkptWeightInfo("w")]).load({"w": W}, 0, "cpu", RANK_1), {"x": 2 * W[:, 3:]})
 
 
-@pytest.mark.parametrize("name", ["_split", "_postprocess"])
+@pytest.mark.parametrize("name", ["_split", "_postprocess", "_get_split_func"])
 def test_a_helper_that_only_shares_a_stages_name_is_left_alone(name):
     weight = type("Own", (AtomicWeight,), {name: lambda self, text: text.split()})("x", [CkptWeightInfo("w")])
     tiny.assert_same(weight.load({"w": W}), {"x": W})
+
+
+def test_a_class_attribute_is_not_taken_for_a_wrapped_function():
+    class Kernel:
+        @property
+        def func(self):
+            raise RuntimeError("not compiled yet")
+
+    circular = SimpleNamespace()
+    circular.func = circular
+    kind = type("Own", (AtomicWeight,), {"kernel": Kernel(), "circular": circular})
+    tiny.assert_same(kind("x", [CkptWeightInfo("w")]).load({"w": W}), {"x": W})
 
 
 def test_a_method_that_a_declaration_is_given_is_left_to_it():

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Iterator
-from functools import lru_cache
-from types import CodeType
+from functools import cached_property, lru_cache, partial, partialmethod, singledispatchmethod
+from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from weightlib.errors import DeclarationError
@@ -18,8 +18,14 @@ _STAGES = {
     "_load_raw_lora": "lora_a_process_func and lora_b_process_func",
     "_split_lora": "lora_a_split_func and lora_b_split_func",
 }
-#: Where methods, properties, partials and decorators keep the function that they wrap.
-_WRAPPED = ("__func__", "fget", "func", "__wrapped__")
+#: Where functions keep their code, and wrappers their function. On another class, such a name may mean anything.
+_INNER: dict[str, tuple[type, ...]] = {
+    "__code__": (FunctionType,),
+    "__func__": (MethodType, classmethod, staticmethod),
+    "fget": (property,),
+    "func": (partial, partialmethod, cached_property, singledispatchmethod),
+    "__wrapped__": (object,),
+}
 
 
 class _Overrides(NamedTuple):
@@ -88,6 +94,8 @@ def _overrides(kind: type) -> _Overrides:
     for name in {name for name, _ in members if name in known and callable(getattr(kind, name))}:
         users = {other for other, used in members if other != name and name in used}
         parameters = _parameters(getattr(kind, name))
+        if name == _GET_SPLIT_FUNC and "load_config" not in parameters and _needs_arguments(kind, name):
+            continue  # The hook takes none, so this is a helper.
         if name == _GET_SPLIT_FUNC or "load_config" in parameters:
             # Its constructor may pass a stage on as a split_func, and a `load` of its own may call any.
             if "__init__" not in users and not (loads and users - known):
@@ -107,6 +115,18 @@ def _parameters(function: Any) -> set[str]:
     return {"*" if p.kind is p.VAR_POSITIONAL else "**" if p.kind is p.VAR_KEYWORD else p.name for p in parameters}
 
 
+def _needs_arguments(kind: type, method: str) -> bool:
+    member = inspect.getattr_static(kind, method)
+    gets_self = hasattr(type(member), "__get__") and not isinstance(member, classmethod | staticmethod | MethodType)
+    try:
+        inspect.signature(getattr(kind, method)).bind(*[None] * gets_self)
+    except ValueError:  # A built-in function does not say.
+        return False
+    except TypeError:
+        return True
+    return False
+
+
 def _declared_names(weight: WeightModule) -> set[str]:
     """What the functions in a weight's declarations are called, and the names that they use."""
     declarations = [leaf.declaration for leaf in weight.get_components()]
@@ -121,11 +141,12 @@ def _names_used_by(member: object) -> Iterator[str]:
         yield from (member.co_name, *member.co_names)
         inner = [constant for constant in member.co_consts if isinstance(constant, CodeType)]
     else:
-        inner = [getattr(member, key) for key in ("__code__", *_WRAPPED) if _has(member, key)]
+        inner = [getattr(member, key) for key, kinds in _INNER.items() if _has(member, key, kinds)]
     for each in inner:
         yield from _names_used_by(each)
 
 
-def _has(member: object, attribute: str) -> bool:
+def _has(member: object, attribute: str, kinds: tuple[type, ...]) -> bool:
     """Unlike `hasattr`, it is not led on for ever by an object that makes up any attribute."""
-    return not isinstance(member, type) and inspect.getattr_static(member, attribute, None) is not None
+    may_have = issubclass(type(member), kinds) and not isinstance(member, type)
+    return may_have and inspect.getattr_static(member, attribute, None) is not None
