@@ -89,9 +89,11 @@ class Destination:
     ) -> None:
         """`others` go to tensors that are not live, and are read together with the rest."""
         targets = [self.tensors[write.name] for write in writes]
-        own_copy = unaliased(targets)
-        fills = [(own_copy(w.value), _shaped(target, w.value)) for w, target in zip(writes, targets, strict=True)]
-        fills += [(own_copy(value), _shaped(target, value)) for value, target in others]
+        fills = [(w.value, _shaped(target, w.value)) for w, target in zip(writes, targets, strict=True)]
+        fills += [(value, _shaped(target, value)) for value, target in others]
+        if any(isinstance(tensor.storage, torch.Tensor) for value, _ in fills for tensor in sources(value)):
+            own_copy = unaliased(targets)
+            fills = [(own_copy(value), target) for value, target in fills]
         for write in writes:
             self.mark(write.name, write.region)
         executor.fill(fills)

@@ -67,11 +67,14 @@ class Executor:
 
     def run(self, tasks: Sequence[Task]) -> None:
         """Run tasks in the order of their bytes in the files."""
+        if not tasks:
+            return
         tasks = [placed(task, self._compute) for task in tasks]
         ordered, sources = survey(tasks)
         try:
             if peer := next((t.storage for t in sources if isinstance(t.storage, PeerMemory)), None):
-                return peer.feed.run(tasks, self)
+                peer.feed.run(tasks, self)
+                return
             with self.reading(sources) as reader:
                 self.perform(ordered, reader)
         finally:
