@@ -66,8 +66,7 @@ def run_in_pool(
                 break
         # An interrupted Thread.join would mark its thread as stopped while it still writes.
         for _, finished in pool:
-            while not finished.wait(_POLL_SECONDS):
-                pass  # A signal that lands just before a wait, or in another thread, does not end the wait.
+            _wait_for(finished)
     except BaseException as error:
         errors.insert(0, error)
         interrupted.set()
@@ -113,6 +112,17 @@ class Background(ThreadPoolExecutor):
         super().shutdown(wait, cancel_futures=cancel_futures)
 
 
+def result_of(future: Future[Result]) -> Result:
+    """`future.result()`, which Ctrl-C is sure to end."""
+    done = threading.Event()
+    future.add_done_callback(lambda _: done.set())
+    _wait_for(done)
+    try:
+        return future.result()
+    finally:
+        del future  # Its error's traceback reaches this frame, and must not be reached from it.
+
+
 def interruptibly(call: Callable[[], Result]) -> Result:
     """Make a call that may block for long, so that Ctrl-C reaches a pool's thread as it would the main one.
 
@@ -142,6 +152,11 @@ def interruptibly(call: Callable[[], Result]) -> Result:
         return outcome.result()
     finally:
         outcome = Future()  # An error's traceback reaches this frame, and must not be reached from it.
+
+
+def _wait_for(event: threading.Event) -> None:
+    while not event.wait(_POLL_SECONDS):
+        pass  # A signal that lands just before a wait, or in another thread, does not end the wait.
 
 
 def _start(thread: threading.Thread) -> bool:

@@ -70,7 +70,7 @@ def stall():
 
     def fault(request, honest):
         if pressed.acquire(blocking=False):
-            os.kill(os.getpid(), signal.SIGINT)
+            fault.press()
         over.wait(20)
         replied.set()
         return faults.Reply(404)
@@ -87,6 +87,7 @@ def stall():
                     thread.join()
 
     fault.interrupts = interrupts
+    fault.press = lambda: os.kill(os.getpid(), signal.SIGINT)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield fault
     signal.signal(signal.SIGINT, handler)
@@ -145,3 +146,12 @@ def test_ctrl_c_in_other_readers(place, stall, tmp_path, caller):
         "verify": lambda: tools.verify(checkpoint),
     }
     stall.interrupts(calls[caller])
+
+
+@pytest.mark.parametrize("place", ["web"], indirect=True)
+@pytest.mark.parametrize("read", [wl.load, lambda checkpoint: list(iter_weights(checkpoint))], ids=["load", "iterator"])
+def test_ctrl_c_that_the_system_hands_to_another_thread(place, stall, read):
+    checkpoint = wl.open_checkpoint(place[0])
+    stall.press = lambda: signal.raise_signal(signal.SIGINT)
+    place[1].inject(stall, path=SHARD)
+    stall.interrupts(lambda: read(checkpoint))

@@ -26,7 +26,7 @@ from weightlib.runtime.ordering import survey
 from weightlib.runtime.progress import progress_bar
 from weightlib.runtime.routing import destinations, placed
 from weightlib.runtime.tasks import Task, unstacked
-from weightlib.threads import Background
+from weightlib.threads import Background, result_of
 
 #: What all ranks together read in a round, and so the most that one of them receives.
 ROUND_BYTES = 64 << 20
@@ -137,6 +137,6 @@ class _Backlog:
 
     def _next_batch(self) -> None:
         if self._running is not None:
-            self._running.result()
+            result_of(self._running)
         self._running = self._pool.submit(self._perform, self._waiting) if self._waiting else None
         self._waiting, self._nbytes = [], 0

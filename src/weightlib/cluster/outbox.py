@@ -14,7 +14,7 @@ from weightlib.cluster.inbox import Request
 from weightlib.lazy.views import Copy, View
 from weightlib.runtime.devices import CPU, host_buffer
 from weightlib.runtime.memory import allocate
-from weightlib.threads import Background
+from weightlib.threads import Background, result_of
 
 ROUNDS_AHEAD = 4
 _THREADS = 16
@@ -65,7 +65,7 @@ class Outbox:
         reads = self._started.pop(round_)
         for read in reads:
             for part in read.parts:
-                part.result()
+                result_of(part)
         if reads:
             nbytes = reads[-1].position + reads[-1].pattern.nbytes
             self._gather_shards(self._asked.pop(round_), reads, self._buffers[round_ % ROUNDS_AHEAD][:nbytes], outgoing)

@@ -15,7 +15,7 @@ from weightlib.planner.outputs import Output
 from weightlib.planner.rank_plan import RankPlan
 from weightlib.runtime.devices import indexed, on_callers_streams
 from weightlib.runtime.executor import Executor
-from weightlib.threads import Background
+from weightlib.threads import Background, result_of
 
 BATCH_BYTES = 128 << 20
 
@@ -52,7 +52,7 @@ def stream(
     with Background(1, "weightlib-ahead") as pool:
         # On the caller's stream, which may still be reading the memory that a new batch is given.
         ahead = pool.submit(on_callers_streams(read_next, [device]))
-        while ready := ahead.result():
+        while ready := result_of(ahead):
             ahead = pool.submit(on_callers_streams(read_next, [device]))
             while ready:
                 yield ready.popleft()

@@ -16,7 +16,7 @@ from weightlib.lazy.storage import Storage
 from weightlib.runtime.devices import on_callers_streams
 from weightlib.runtime.executor import Executor
 from weightlib.runtime.tasks import Fill
-from weightlib.threads import Background
+from weightlib.threads import Background, result_of
 
 #: Waiting writes are started in the background once there are this many, or this many bytes of them.
 BATCH_WRITES, BATCH_BYTES = 2048, 256 << 20
@@ -194,7 +194,7 @@ class Writes:
 
     def _await_batch(self) -> None:
         if self._batch is not None:
-            self._batch.result()
+            result_of(self._batch)
         self._batch, self._running = None, {}
 
 
