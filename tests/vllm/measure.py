@@ -25,6 +25,8 @@ def main():
     parser.add_argument("--cold", action="store_true", help="drop the files from the page cache before each load")
     parser.add_argument("--repeats", type=int, default=3)
     args, flags = parser.parse_known_args()
+    # The ranks share the cores, as in a server. Spare threads would spin, and slow the stock loader tenfold.
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // 2)))
     runs = {"auto": [], "weightlib": []}
     with tempfile.TemporaryDirectory() as scratch:
         ranks = Ranks("tests.vllm", Path(scratch) / "store")
