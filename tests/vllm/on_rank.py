@@ -1,6 +1,7 @@
 """What the tests run inside each rank."""
 
 import functools
+import gc
 import importlib.util
 import json
 import os
@@ -133,6 +134,7 @@ def unlike_fused(engine, folder, flags, options):
 
 def timed(engine, folder, *flags):
     """The seconds of `load_weights`, the bytes that it read or mapped, and those that came from the disk."""
+    gc.collect()  # vLLM's models are full of cycles, so earlier ones would pile up until memory ran out.
     with engine.configured(folder, *flags) as config:
         loader = get_model_loader(config.load_config)
         model = loader.create_model(config, config.model_config)
