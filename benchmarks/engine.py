@@ -1,4 +1,4 @@
-"""A model with a loader of its own, which makes the calls that vLLM's makes for a tensor."""
+"""A model with a loader of its own, which narrows and copies each tensor: the least that an engine's does."""
 
 import torch
 from torch import nn
